@@ -4,6 +4,8 @@ import argparse
 from typing import Any, NoReturn
 
 from gpuwatchd import __version__
+from gpuwatchd.cli.service_options import add_service_commands
+from gpuwatchd.cli.slurm_options import add_slurm_commands
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Overrides
 from gpuwatchd.model.errors import UsageError
@@ -40,7 +42,7 @@ def build_parser() -> argparse.ArgumentParser:
             common.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
-    _daemon_options(command("run", "probe on a schedule and serve metrics", _DURATIONS, json=False))
+    _run_options(command("run", "probe on a schedule and serve metrics", _DURATIONS, json=False))
     _check_options(command("check", "run one round now, with or without a daemon", _EXIT_STATUS))
     command("status", "show what the running daemon knows", _EXIT_STATUS)
     _explain_options(
@@ -59,6 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
     _hold_options(command("resume", "release a pause"))
     _clear_options(command("clear", "end conditions that wait for an operator, or retire a removed GPU"))
     _daemon_options(command("config", "validate and print the effective configuration"))
+    add_service_commands(command)
+    add_slurm_commands(command)
     return parser
 
 
@@ -112,6 +116,13 @@ def _daemon_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", metavar="HOST:PORT", help="default 127.0.0.1:20835")
     parser.add_argument("--interval", metavar="DURATION", type=_duration, help="between rounds; default 10m")
     _environment_options(parser)
+
+
+def _run_options(parser: argparse.ArgumentParser) -> None:
+    _daemon_options(parser)
+    parser.add_argument(
+        "--log-format", choices=["auto", "text", "journal", "json"], help="auto suits journald or a terminal"
+    )
 
 
 def _check_options(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,11 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.address import parse_address
 from gpuwatchd.config.durations import Duration
+from gpuwatchd.config.locations import default_config_file, default_state_dir
 from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
 from gpuwatchd.config.toml_file import read_toml
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
-
-SYSTEM_CONFIG = Path("/etc/gpuwatchd/config.toml")
-SYSTEM_STATE = Path("/var/lib/gpuwatchd")
 
 
 class Overrides(Struct, frozen=True, kw_only=True):
@@ -53,13 +51,13 @@ class Configuration(Struct, frozen=True, kw_only=True):
 
 
 def load_configuration(overrides: Overrides) -> Configuration:
-    file = Path(_absolute(overrides.config)) if overrides.config is not None else _find_file()
+    file = Path(_absolute(overrides.config)) if overrides.config is not None else default_config_file()
     stored = read_toml(file, Settings) if file else Settings()
     folder = file.parent if file else Path()
     settings = replace(
         stored,
         listen=(stored.listen if overrides.listen is None else overrides.listen).strip(),
-        state_dir=_first_path(overrides.state_dir, stored.state_dir, folder) or str(_default_state_dir()),
+        state_dir=_first_path(overrides.state_dir, stored.state_dir, folder) or str(default_state_dir()),
         sysroot=_first_path(overrides.sysroot, stored.sysroot, folder) or "/",
         probes=replace(
             stored.probes,
@@ -81,21 +79,6 @@ def load_configuration(overrides: Overrides) -> Configuration:
     environments = tuple(map(_environment, settings.environment)) or (own_python,)
     names = frozenset((*(each.name for each in environments), *(each.name for each in stored.environment)))
     return Configuration(file=file, settings=settings, environments=environments, environment_names=names)
-
-
-def _find_file() -> Path | None:
-    own = _xdg_folder("XDG_CONFIG_HOME", "~/.config") / "config.toml"
-    return next((path for path in (own, SYSTEM_CONFIG) if os.path.lexists(path)), None)
-
-
-def _default_state_dir() -> Path:
-    if os.geteuid() == 0 and not os.environ.get("XDG_STATE_HOME"):
-        return SYSTEM_STATE
-    return _xdg_folder("XDG_STATE_HOME", "~/.local/state")
-
-
-def _xdg_folder(variable: str, default: str) -> Path:
-    return Path(_absolute(os.environ.get(variable) or default)) / "gpuwatchd"
 
 
 def _absolute(path: str, folder: Path = Path()) -> str:

@@ -9,6 +9,7 @@ from msgspec import Meta, field
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.section import Section
 from gpuwatchd.config.telemetry import TelemetrySettings, Thresholds
+from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.text import printable
 
 
@@ -119,6 +120,7 @@ class Settings(Section, frozen=True, kw_only=True):
     telemetry: TelemetrySettings = TelemetrySettings()
     thresholds: Thresholds = Thresholds()
     isolate: IsolateSettings = IsolateSettings()
+    upgrade: UpgradeSettings = UpgradeSettings()
     logs: LogSettings = LogSettings()
     history: HistorySettings = HistorySettings()
     environment: tuple[EnvironmentSettings, ...] = ()

@@ -1,7 +1,8 @@
 """Which GPUs are due for the full level: daily, after a change of stack, and sooner after a failure."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpuwatchd.daemon.backoff import Backoff
@@ -12,6 +13,7 @@ from gpuwatchd.model.results import MULTI_GPU, Visit
 from gpuwatchd.rounds.case_list import every_probe
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
+from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.worker.cases import QUICK_PROBES
 
 # A machine that has just come up has enough to do.
@@ -49,7 +51,12 @@ class FullLevel:
     def look_again(self) -> None:
         self._next_look = 0.0
 
-    def next_round(self) -> FullRound | None:
+    def run_what_is_due(self, plan: RoundPlan, on_change: Callable[[], None]) -> None:
+        if due := self._next_round():
+            full = replace(plan, probes=due.probes, environments=due.environments)
+            self._note(self._machine.run_round(due.gpus, full, inspect=False, on_change=on_change))
+
+    def _next_round(self) -> FullRound | None:
         """Idle GPUs that are due for the same probes, if there are any."""
         if not self._settings.full or time.monotonic() < self._next_look:
             return None
@@ -71,7 +78,7 @@ class FullLevel:
                 return FullRound(group, shared, (MULTI_GPU,))
         return None
 
-    def note(self, visits: Sequence[Visit]) -> None:
+    def _note(self, visits: Sequence[Visit]) -> None:
         ran = {probe for visit in visits for probe in visit.probes}
         self._backoff.note(visits, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
 

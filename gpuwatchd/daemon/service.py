@@ -153,9 +153,8 @@ class Service:
             self._full.look_again()
         if isolate_new_failures(self.machine, plan):
             self._publish()
-        if not self._stop.is_set() and (due := self._full.next_round()):
-            full = replace(plan, probes=due.probes, environments=due.environments)
-            self._full.note(self.machine.run_round(due.gpus, full, inspect=False, on_change=self._publish))
+        if not self._stop.is_set():
+            self._full.run_what_is_due(plan, self._publish)
 
     def _has_stack_warning(self) -> bool:
         """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""

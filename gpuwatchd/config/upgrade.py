@@ -1,0 +1,20 @@
+"""The settings of snapshots, comparisons and the daemon's baselines."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from gpuwatchd.config.durations import Duration
+from gpuwatchd.config.section import Section
+
+
+class UpgradeSettings(Section, frozen=True, kw_only=True):
+    baselines: bool = True
+    # Fresh processes that time the throughput cases.
+    workers: Annotated[int, Meta(ge=8, le=200)] = 12
+    # The smallest change of speed that is reported, as a fraction.
+    threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.05
+    # How far a GPU may lag behind identical ones, which differ more than one GPU does from itself.
+    peer_threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.15
+    # For a busy GPU, in `snapshot` and `compare`.
+    wait: Duration = Duration(300)

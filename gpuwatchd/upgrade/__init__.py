@@ -1,0 +1,1 @@
+"""Snapshots, their comparison, and the baselines that the daemon keeps."""
