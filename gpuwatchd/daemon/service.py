@@ -86,10 +86,15 @@ class Service:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
+    @property
+    def stalled(self) -> bool:
+        """The watch loop has stopped. It keeps turning through a hung driver, a stuck GPU or a full disk."""
+        limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
+        return time.monotonic() - self._watched > limit
+
     def problem(self) -> str | None:
         """What is wrong with the daemon itself. A stuck GPU is a condition, and no problem here."""
-        limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
-        if time.monotonic() - self._watched > limit:
+        if self.stalled:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
 
@@ -121,6 +126,13 @@ class Service:
             self._failing.discard(name)
 
     def _watch(self) -> None:
+        try:
+            self._glance()
+        finally:
+            # A turn that fails is still a turn: restarting the daemon would not mend it.
+            self._watched = time.monotonic()
+
+    def _glance(self) -> None:
         revision = self._store.revision
         if time.monotonic() >= self._next_sample or revision != self._revision:
             self._revision = revision
@@ -133,7 +145,6 @@ class Service:
         elif self.machine.read_kernel_log():
             self._publish()
             self._wake_prober.set()
-        self._watched = time.monotonic()
 
     def _probe(self) -> None:
         self._wake_prober.wait()
