@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpuwatchd.config.address import parse_address
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.locations import default_config_file, default_state_dir
+from gpuwatchd.config.serving import LogFormat
 from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
 from gpuwatchd.config.toml_file import read_toml
 from gpuwatchd.model.environment import Environment
@@ -23,6 +24,7 @@ class Overrides(Struct, frozen=True, kw_only=True):
     state_dir: str | None = None
     sysroot: str | None = None
     listen: str | None = None
+    log_format: LogFormat | None = None
     interval: Duration | None = None
     timeout: Duration | None = None
     python: tuple[str, ...] = ()
@@ -57,6 +59,7 @@ def load_configuration(overrides: Overrides) -> Configuration:
     settings = replace(
         stored,
         listen=(stored.listen if overrides.listen is None else overrides.listen).strip(),
+        log_format=overrides.log_format or stored.log_format,
         state_dir=_first_path(overrides.state_dir, stored.state_dir, folder) or str(default_state_dir()),
         sysroot=_first_path(overrides.sysroot, stored.sysroot, folder) or "/",
         probes=replace(

@@ -8,6 +8,7 @@ from msgspec import Meta, field
 
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.section import Section
+from gpuwatchd.config.serving import LogFormat
 from gpuwatchd.config.telemetry import TelemetrySettings, Thresholds
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.text import printable
@@ -112,6 +113,7 @@ class Silence(Section, frozen=True, kw_only=True):
 
 class Settings(Section, frozen=True, kw_only=True):
     listen: str = "127.0.0.1:20835"
+    log_format: LogFormat = "auto"
     # Empty until the loader fills in this user's default.
     state_dir: str = ""
     sysroot: str = "/"

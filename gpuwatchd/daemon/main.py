@@ -9,8 +9,10 @@ from collections.abc import Callable
 
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.http import HttpServer, Reply, hang_up, listening_socket
+from gpuwatchd.daemon.log_output import LogOutput
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.service import Service
+from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
@@ -30,7 +32,7 @@ Loader = Callable[[], Configuration]
 
 def run_daemon(load: Loader) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again on each SIGHUP."""
-    asyncio.run(_run(load))
+    asyncio.run(_run(load, Notifier(), LogOutput()))
 
 
 def _prepare(load: Loader) -> tuple[Configuration, Classifier]:
@@ -40,11 +42,12 @@ def _prepare(load: Loader) -> tuple[Configuration, Classifier]:
     return configuration, classifier
 
 
-async def _run(load: Loader) -> None:
+async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     configuration, classifier = _prepare(load)
+    log.use(configuration.settings.log_format)
     folder = configuration.state_dir
     with contextlib.ExitStack() as resources:
         listener = resources.enter_context(listening_socket(configuration.settings.listen))
@@ -55,25 +58,38 @@ async def _run(load: Loader) -> None:
                 f"another gpuwatchd is running with the state folder {folder}; stop it or pass --state-dir"
             )
         resources.callback(lock.release)
-        daemon = _Daemon(configuration, classifier, store)
+        daemon = _Daemon(configuration, classifier, store, notifier, log)
         status_socket = resources.enter_context(status_listener(folder))
         try:
             await daemon.start(listener, status_socket)
+            notifier.ready()
             while await signals.get() == signal.SIGHUP:
+                notifier.reloading()
                 await daemon.reload(load)
+                notifier.ready()
         finally:
+            notifier.stopping()
             await daemon.stop()
 
 
 class _Daemon:
-    def __init__(self, configuration: Configuration, classifier: Classifier, store: Store) -> None:
+    def __init__(
+        self,
+        configuration: Configuration,
+        classifier: Classifier,
+        store: Store,
+        notifier: Notifier,
+        log: LogOutput,
+    ) -> None:
+        self._log = log
         self._store = store
-        self._publisher = publisher = Publisher(store)
+        self._publisher = publisher = Publisher(store, notifier)
         self._service = Service(configuration, store, classifier, publisher)
         self._http = HttpServer(
             {"/metrics": publisher.metrics, "/healthz": self._healthz, "/api/v1/status": publisher.status}
         )
         self._address = ""
+        self._watchdog = asyncio.create_task(notifier.feed_watchdog(lambda: self._service.stalled))
         self._servers: dict[str, asyncio.AbstractServer] = {}
 
     async def start(self, listener: socket.socket, status_socket: socket.socket) -> None:
@@ -99,6 +115,7 @@ class _Daemon:
             return
         await asyncio.to_thread(self._service.stop)
         self._publisher.reload_error = None
+        self._log.use(new.settings.log_format)
         self._store.history = new.settings.history
         self._service = Service(new, self._store, classifier, self._publisher)
         self._service.start()

@@ -1,5 +1,4 @@
 import argparse
-import logging
 
 from gpuwatchd.cli.output import OK
 from gpuwatchd.cli.parser import overrides_of
@@ -8,8 +7,6 @@ from gpuwatchd.daemon.main import run_daemon
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S")
-    logging.getLogger("gpuwatchd").setLevel(logging.INFO)
     overrides = overrides_of(arguments)
     run_daemon(lambda: load_configuration(overrides))
     return OK
