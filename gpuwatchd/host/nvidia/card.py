@@ -47,10 +47,10 @@ def read_card(session: Session, request: SurveyRequest, report: CardReport) -> N
     session.xids.watch(device, gpu.id)
     if device.in_mig_mode():
         for instance in device.mig_instances():
-            _add_instance(report, gpu, instance)
+            _add_instance(session, report, gpu, instance)
         reason = f"in MIG mode with {len(report.instances)} instances"
         report.gpu = replace(in_state(gpu, "partitioned", reason), selector=None)
-    if (processes := read_processes(device)) is not None:
+    if (processes := read_processes(device, confined=session.confined)) is not None:
         report.processes[gpu.id] = processes
     device.stop_asking_at(started + request.timeout / 2)
     readings = read_device(device, function)
@@ -72,7 +72,7 @@ def _locate(device: Device, request: SurveyRequest) -> tuple[Gpu, PciFunction | 
     return Gpu(id=address, vendor="nvidia", name=name, pci_device_id=device_id), None
 
 
-def _add_instance(report: CardReport, card: Gpu, device: Device) -> None:
+def _add_instance(session: Session, report: CardReport, card: Gpu, device: Device) -> None:
     uuid = device.text("UUID")
     numbers = device.count("GpuInstanceId"), device.count("ComputeInstanceId")
     suffix = str(len(report.instances)) if None in numbers else f"{numbers[0]}.{numbers[1]}"
@@ -80,5 +80,5 @@ def _add_instance(report: CardReport, card: Gpu, device: Device) -> None:
     gpu = replace(card, id=f"{card.id}-mig{suffix}", parent=card.id, name=name, uuid=uuid, selector=uuid)
     report.instances.append(gpu)
     report.readings[gpu.id] = read_memory(device)
-    if (processes := read_processes(device)) is not None:
+    if (processes := read_processes(device, confined=session.confined)) is not None:
         report.processes[gpu.id] = processes

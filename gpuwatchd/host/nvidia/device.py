@@ -1,5 +1,6 @@
 """Asking NVML about one GPU or MIG instance."""
 
+import ctypes
 import time
 from typing import Any
 
@@ -23,13 +24,17 @@ class Device:
         """Later questions get no answer, so a slow driver yields fewer readings and is not called hung."""
         self._stop_at = moment
 
+    @property
+    def out_of_time(self) -> bool:
+        return time.monotonic() > self._stop_at
+
     def require(self, name: str, *arguments: object) -> Any:
         return self.nvml.call(f"DeviceGet{name}", self.handle, *arguments)
 
     def get(self, names: str, *arguments: object) -> Any:
         """The answer to the first of `names`, separated by `|`, that this driver has one for; or None."""
         for name in names.split("|"):
-            if time.monotonic() > self._stop_at:
+            if self.out_of_time:
                 break
             try:
                 return self.require(name, *arguments)
@@ -38,6 +43,15 @@ class Device:
                     raise
         return None
 
+    def lacks(self, name: str, *arguments: object) -> bool:
+        """Whether this GPU never answers the question, unlike one that merely failed to just now."""
+        try:
+            if not self.out_of_time:
+                self.require(name, *arguments)
+        except NvmlError as error:
+            return error.code in (library.NOT_SUPPORTED, library.INVALID_ARGUMENT)
+        return False
+
     def count(self, names: str, *arguments: object) -> int | None:
         return measured(self.get(names, *arguments))
 
@@ -45,8 +59,15 @@ class Device:
         return label(self.get(name))
 
     def fields(self, *numbers: int) -> dict[int, int | None]:
+        return {number: measured(value) for number, value in self._fields(numbers).items()}
+
+    def signed_fields(self, *numbers: int) -> dict[int, int]:
+        """For 32-bit values that may be negative, whichever type the driver labels them with."""
+        return {number: ctypes.c_int32(value).value for number, value in self._fields(numbers).items()}
+
+    def _fields(self, numbers: tuple[int, ...]) -> dict[int, int]:
         return {
-            field.fieldId: measured(getattr(field.value, _FIELD_MEMBERS[field.valueType]))
+            field.fieldId: getattr(field.value, _FIELD_MEMBERS[field.valueType])
             for field in self.get("FieldValues", numbers) or ()
             if field.nvmlReturn == 0 and field.valueType in _FIELD_MEMBERS
         }

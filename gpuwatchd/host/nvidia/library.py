@@ -11,6 +11,7 @@ from gpuwatchd.host.attributes import label
 
 _SONAME = "libnvidia-ml.so.1"
 
+INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
 INSUFFICIENT_POWER = 8

@@ -35,15 +35,17 @@ class NvLinkReader:
             links.append(
                 Link(kind="nvlink", name=str(number), up=state != 0, errors=self._errors.get(number, {}))
             )
-        return tuple(links) or None
+        # Some of the links would pass for all of them.
+        return None if device.out_of_time else tuple(links) or None
 
 
 def _count_errors(device: Device, link: int) -> dict[str, int]:
-    """All of the counters or none, since their sum must never seem to fall."""
+    """All of the counters that the link has or none, since their sum must never seem to fall."""
     errors = {}
     for kind, counter in _ERROR_COUNTERS.items():
         count = device.count("NvLinkErrorCounter", link, counter)
-        if count is None:
+        if count is not None:
+            errors[kind] = count
+        elif not device.lacks("NvLinkErrorCounter", link, counter):
             return {}
-        errors[kind] = count
     return errors

@@ -4,15 +4,15 @@ from msgspec.structs import replace
 
 from gpuwatchd.host.attributes import measured, present, ratio, scaled
 from gpuwatchd.host.nvidia.device import Device
+from gpuwatchd.host.nvidia.temperatures import MEMORY_TEMPERATURE_FIELD, read_temperatures
 from gpuwatchd.host.pci import PciFunction
 from gpuwatchd.host.sampler import pcie
-from gpuwatchd.model.telemetry import PcieLink, Readings, RecoveryAction, Temperature
+from gpuwatchd.model.telemetry import PcieLink, Readings, RecoveryAction
 
 # The numbers below are nvml.h's.
 _MEMORY_V2 = 0x02000028
-_MEMORY_TEMPERATURE_FIELD = 82
 _RECOVERY_ACTION_FIELD = 230
-_SHUTDOWN_LIMIT, _SLOWDOWN_LIMIT, _MEMORY_LIMIT = 0, 1, 2
+_PASSED_THROUGH = 1
 _SINCE_DRIVER_LOAD, _LIFETIME = 0, 1
 _ECC_KINDS = {"correctable": 0, "uncorrectable": 1}
 _CLOCKS = {"core": 0, "memory": 2}
@@ -37,13 +37,11 @@ _RECOVERY_ACTIONS: dict[int | None, RecoveryAction] = {
     7: "reboot",
 }
 _GENERATION_SPEEDS: dict[int | None, float] = {1: 2.5e9, 2: 5e9, 3: 8e9, 4: 16e9, 5: 32e9, 6: 64e9}
-# Newer GPUs may give a limit as a margin, which is near zero or negative.
-_LIMITS_CELSIUS = range(50, 200)
 
 
 def read_device(device: Device, function: PciFunction | None) -> Readings:
     """Faults are asked for first, since a slow driver may leave no time for the rest."""
-    fields = device.fields(_MEMORY_TEMPERATURE_FIELD, _RECOVERY_ACTION_FIELD)
+    fields = device.fields(MEMORY_TEMPERATURE_FIELD, _RECOVERY_ACTION_FIELD)
     ecc_errors = _read_ecc(device, _SINCE_DRIVER_LOAD)
     readings = _add_retirement(read_memory(device), device)
     rates = device.get("UtilizationRates")
@@ -55,7 +53,7 @@ def read_device(device: Device, function: PciFunction | None) -> Readings:
         ecc_errors=ecc_errors,
         utilization_ratio=ratio(rates.gpu) if rates else None,
         memory_busy_ratio=ratio(rates.memory) if rates else None,
-        temperatures=_read_temperatures(device, fields.get(_MEMORY_TEMPERATURE_FIELD)),
+        temperatures=read_temperatures(device, fields.get(MEMORY_TEMPERATURE_FIELD)),
         throttle_reasons={} if reasons is None else _throttle_reasons(reasons),
         power_watts=scaled(device.count("PowerUsage") or None, 1000),
         power_cap_watts=scaled(device.count("EnforcedPowerLimit|PowerManagementLimit") or None, 1000),
@@ -75,6 +73,12 @@ def read_memory(device: Device) -> Readings:
     if memory is None or not measured(memory.total):
         return Readings()
     return Readings(memory_used_bytes=measured(memory.used), memory_total_bytes=memory.total)
+
+
+def read_unreserved_use(device: Device) -> int | None:
+    """The memory that processes hold, where the driver tells it apart from its own."""
+    memory = device.get("MemoryInfo", _MEMORY_V2)
+    return measured(memory.used) if memory else None
 
 
 def _read_ecc(device: Device, period: int) -> dict[str, int]:
@@ -100,23 +104,6 @@ def _add_retirement(readings: Readings, device: Device) -> Readings:
     )
 
 
-def _read_temperatures(device: Device, memory_celsius: int | None) -> tuple[Temperature, ...]:
-    def limit(which: int) -> float | None:
-        celsius = device.count("TemperatureThreshold", which)
-        return float(celsius) if celsius is not None and celsius in _LIMITS_CELSIUS else None
-
-    found = []
-    celsius = device.count("TemperatureV|Temperature", 0)
-    if celsius and celsius < _LIMITS_CELSIUS.stop:
-        slowdown, shutdown = limit(_SLOWDOWN_LIMIT), limit(_SHUTDOWN_LIMIT)
-        found.append(
-            Temperature(sensor="gpu", celsius=celsius, slowdown_celsius=slowdown, shutdown_celsius=shutdown)
-        )
-    if memory_celsius and memory_celsius < _LIMITS_CELSIUS.stop:
-        found.append(Temperature(sensor="mem", celsius=memory_celsius, slowdown_celsius=limit(_MEMORY_LIMIT)))
-    return tuple(found)
-
-
 def _throttle_reasons(mask: int) -> dict[str, bool]:
     return {reason: bool(mask & bits) for reason, bits in _THROTTLE_BITS.items()}
 
@@ -134,4 +121,9 @@ def _read_link(device: Device, function: PciFunction | None) -> PcieLink:
         max_transfers_per_second=_GENERATION_SPEEDS.get(device.count("MaxPcieLinkGeneration")),
     )
     slot = function.bridges[:1] if function else []
-    return pcie.narrowest(card, *map(pcie.read_link_limits, slot))
+    link = pcie.narrowest(card, *map(pcie.read_link_limits, slot))
+    narrow = (link.width or 0) < (link.max_width or 0)
+    if narrow and device.count("VirtualizationMode") == _PASSED_THROUGH:
+        # A guest cannot see the real slot, and clouds put healthy x16 cards in x8 ones.
+        return replace(link, max_width=None)
+    return link

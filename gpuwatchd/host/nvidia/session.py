@@ -21,7 +21,9 @@ class Driver(Struct, frozen=True, kw_only=True):
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, *, confined: bool) -> None:
+        # To a PID namespace, as in a container.
+        self.confined = confined
         self.calls = Calls()
         self.nvml = Nvml()
         self.xids = XidListener(self.nvml)

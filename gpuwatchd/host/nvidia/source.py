@@ -13,7 +13,7 @@ from gpuwatchd.host.nvidia.cards import CardReader, is_left_alone
 from gpuwatchd.host.nvidia.device import Device
 from gpuwatchd.host.nvidia.library import NvmlError
 from gpuwatchd.host.nvidia.session import Session
-from gpuwatchd.host.nvidia.usage import read_activity
+from gpuwatchd.host.nvidia.usage import has_own_pid_namespace, read_activity
 from gpuwatchd.host.pci import is_suspended
 from gpuwatchd.host.protocol import ActivityRequest, Survey, SurveyRequest
 from gpuwatchd.host.sampler.calls import CallFailed
@@ -28,7 +28,7 @@ _RETRY_TIMEOUTS = 12
 class NvidiaSource:
     def __init__(self, sysroot: str) -> None:
         self._sysroot = sysroot
-        self._session = Session()
+        self._session = Session(confined=has_own_pid_namespace(sysroot))
         self.calls = self._session.calls
         self._cards = CardReader(self._session)
         self._explained: dict[tuple[object, str], Gpu] = {}
@@ -60,7 +60,7 @@ class NvidiaSource:
         survey.xid_events += self._session.xids.take()
 
     def activity(self, request: ActivityRequest) -> Activity:
-        gpu, nvml = request.gpu, self._session.nvml
+        gpu, nvml, confined = request.gpu, self._session.nvml, self._session.confined
         if request.function and is_suspended(request.function.path):
             return Activity(processes=(), utilization_ratio=0.0)
         if self._session.closing:
@@ -69,10 +69,10 @@ class NvidiaSource:
         card = Device(nvml, nvml.call("DeviceGetHandleByIndex", gpu.index or 0))
         if gpu.uuid is None:
             # It has not yet been seen awake, and has a selector only if it is the machine's sole GPU.
-            return read_activity(card, card) if gpu.selector else Activity()
+            return read_activity(card, card, confined=confined) if gpu.selector else Activity()
         for device in card.mig_instances() if gpu.parent else [card]:
             if device.text("UUID") == gpu.uuid:
-                return read_activity(device, card)
+                return read_activity(device, card, confined=confined)
         return Activity()
 
     def close(self, timeout: float) -> None:
