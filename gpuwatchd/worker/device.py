@@ -16,6 +16,9 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _EPS = {"fp32": 2.0**-23, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _BUILDS = {"cpu": "CPU-only", "amd": "ROCm", "nvidia": "CUDA"}
 _FIRST_CAPABILITY_WITH_BF16 = 8
+_FIRST_RDNA = 10
+# Far above what a few hundred additions lose in fp32, and far below the gap between two integers.
+_RDNA_RESIDUE = 2.0**-6
 
 T = TypeVar("T")
 
@@ -109,6 +112,19 @@ class Device:
         if dtype == "fp16" and gradient and self.arch == "gfx90a":
             return _EPS["bf16"]
         return _EPS[dtype]
+
+    def without_residue(self, product: torch.Tensor) -> torch.Tensor:
+        """A product of small integers as exact arithmetic gives it, if the device is sound.
+
+        RDNA's half-precision dot products lose a last fp32 bit on negative terms, so that zero comes out as
+        -1e-7. Only what lies that close to an integer is moved onto it.
+        """
+        if self._vendor == "amd" and self._properties.major >= _FIRST_RDNA and product.element_size() == 2:
+            values = product.float()
+            # Adding zero turns -0.0 into 0.0.
+            nearest = values.round() + 0.0
+            product.copy_(torch.where((values - nearest).abs() <= _RDNA_RESIDUE, nearest, values))
+        return product
 
     def still_works(self) -> bool:
         try:

@@ -16,7 +16,8 @@ _SWITCHES = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cu
 # How torch, cuDNN and AOTriton say that a backend does not take these inputs or this GPU.
 _DECLINED = re.compile(
     r"No available kernel|No viable backend|No (valid )?(execution plans?|engine configs?)"
-    r"|only supports? (AMD |Ampere|MI\d|gfx)|was not enabled for build",
+    r"|only supports? (AMD |Ampere|MI\d|gfx)|was not enabled for build"
+    r"|cuDNN Frontend error: .*\b(not supported|unsupported|only supported)",
     re.IGNORECASE,
 )
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import torch
 
 from ..capacity import spare_bytes
@@ -16,6 +18,8 @@ _CPU_BLOCK_MIB = 4
 _MOST_ON_A_CPU_MIB = 1024
 # Comparing a block takes the ramp, the expected block, and the sum's wide copy of the differences.
 _WORKING_BLOCKS = 4
+# On a MIG instance torch trips over NVML while it words the error.
+_OUT_OF_MEMORY = re.compile(r"out of memory|NVML_SUCCESS == r INTERNAL ASSERT FAILED")
 
 
 def run(case: Case, device: Device, seed: int) -> Measurement:
@@ -57,7 +61,7 @@ def _allocate(count: int, length: int, device: Device) -> list[torch.Tensor]:
             blocks.append(torch.empty(length, dtype=torch.int64, device=device.handle))
     except RuntimeError as error:
         # Less can be had than is said to be free, which is no fault unless it is far less.
-        if "out of memory" not in str(error) or len(blocks) <= max(count // 2, _WORKING_BLOCKS):
+        if not _OUT_OF_MEMORY.search(str(error)) or len(blocks) <= max(count // 2, _WORKING_BLOCKS):
             raise
         del blocks[-_WORKING_BLOCKS:]
     return blocks
