@@ -24,6 +24,8 @@ class Software(Struct, frozen=True, kw_only=True):
     vendor: Vendor
     runtime_version: str | None = None
     transformers: str | None = None
+    # Libraries, packages and variables, by the names that a snapshot gives them.
+    components: dict[str, str] = {}
 
     @property
     def runtime(self) -> str:

@@ -10,6 +10,8 @@ ATTENTION_BACKENDS = ("default", "math", "flash", "efficient", "cudnn")
 # Padded sliding-window attention, in which some query rows see no key.
 EMPTY_ROWS = "empty_rows"
 THROUGHPUT = "throughput"
+# The option that holds a throughput case to its shape, which is this rung of its ladder.
+RUNG = "rung"
 # The encoder's batch whose padding reaches beyond the sliding window.
 LONG_PADDED = "long_padded"
 COMPILE = "compile"
@@ -41,7 +43,9 @@ class Case:
 
     @property
     def key(self) -> str:
-        return f"{self.probe}/{self.name}"
+        # One worker times a case on several rungs.
+        rung = f"@{self.options[RUNG]}" if RUNG in self.options else ""
+        return f"{self.probe}/{self.name}{rung}"
 
 
 def _gemm(small: bool) -> Iterator[Case]:
@@ -83,6 +87,19 @@ def _attention(small: bool) -> Iterator[Case]:
         for dtype in DTYPE_NAMES:
             for pattern, shape in patterns.items():
                 yield Case("attention", pattern, dtype, shape, backend)
+    for dtype in DTYPE_NAMES:
+        yield Case("attention", THROUGHPUT, dtype, {}, "default")
+
+
+def ladder(probe: str, *, small: bool) -> list[dict[str, int]]:
+    """The shapes of a throughput case, smallest first. Stored snapshots hold them, so they never change."""
+    if probe == "gemm":
+        sides = (64, 128, 256, 512) if small else (256, 1024, 2048, 4096, 8192)
+        return [dict.fromkeys("mnk", side) for side in sides]
+    heads, tokens, head_size = (2, 128, 32) if small else (4, 1024, 128)
+    return [
+        {"batch": batch, "heads": heads, "tokens": tokens, "head_size": head_size} for batch in (1, 4, 16, 64)
+    ]
 
 
 def _cross_entropy(small: bool) -> Iterator[Case]:

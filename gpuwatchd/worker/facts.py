@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .components import components
+
 
 def build_vendor() -> str:
     if getattr(torch.version, "hip", None):
@@ -25,6 +27,7 @@ def software_facts() -> dict[str, Any]:
         "vendor": vendor,
         "runtime_version": torch.version.hip if vendor == "amd" else torch.version.cuda,
         "transformers": _installed_version("transformers"),
+        "components": components(),
     }
 
 

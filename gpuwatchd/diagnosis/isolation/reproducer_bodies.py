@@ -2,12 +2,12 @@
 
 import math
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpuwatchd.diagnosis.isolation.scene import Setup
 from gpuwatchd.diagnosis.isolation.workarounds import release_of
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
-from gpuwatchd.worker.cases import COMPILE, EMPTY_ROWS, MODEL_PROBES, THROUGHPUT, Case
+from gpuwatchd.worker.cases import COMPILE, EMPTY_ROWS, MODEL_PROBES, THROUGHPUT, Case, ladder
 from gpuwatchd.worker.model_configs import VOCABULARY, model_recipe
 
 _EPS = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
@@ -50,7 +50,7 @@ def body_for(setup: Setup, failure: Result) -> Body:
     if case.probe == "gemm":
         return _gemm(setup, failure)
     if case.probe == "attention":
-        return _attention(setup)
+        return _attention(setup, failure)
     if case.probe == "cross_entropy":
         eps = max(_EPS[case.dtype], _EPS["fp32"] * math.sqrt(case.shape["vocabulary"]))
         return Body(("cross_entropy",), _sizes(case.shape), {}, _tolerance(12 * eps, setup), case.key)
@@ -72,10 +72,14 @@ def _gradient_eps(setup: Setup) -> float:
     return _EPS["bf16" if (setup.case.dtype, setup.gpu.arch) == ("fp16", "gfx90a") else setup.case.dtype]
 
 
+def _reached_shape(setup: Setup, failure: Result) -> dict[str, int]:
+    # A throughput case that died never said which size it had reached.
+    return setup.case.shape or failure.shape or ladder(setup.case.probe, small=setup.gpu.vendor == "cpu")[-1]
+
+
 def _gemm(setup: Setup, failure: Result) -> Body:
     case = setup.case
-    # A throughput case that died never said which size it had reached.
-    shape = case.shape or failure.shape or dict.fromkeys("mnk", 512 if setup.gpu.vendor == "cpu" else 8192)
+    shape = _reached_shape(setup, failure)
     tolerance = _tolerance(8 * (_EPS[case.dtype] + _EPS["fp32"] * math.sqrt(shape["k"]) / 4), setup)
     if case.variant == THROUGHPUT:
         return Body(("throughput",), _sizes(shape), {}, tolerance, case.key)
@@ -104,8 +108,10 @@ def _gemm(setup: Setup, failure: Result) -> Body:
     )
 
 
-def _attention(setup: Setup) -> Body:
+def _attention(setup: Setup, failure: Result) -> Body:
     case = setup.case
+    if case.variant == THROUGHPUT:
+        case = replace(case, variant="causal", shape=_reached_shape(setup, failure))
     masking, layout, arguments = [], "", ", attn_mask=mask[rows].to(DEVICE)"
     if case.variant == "causal":
         masking, arguments = ["mask &= position[:, None] >= position"], ", is_causal=True"

@@ -8,13 +8,19 @@ from typing import Any
 from .libraries import find_libcuda, rocm_libraries
 
 
-def describe_build() -> dict[str, Any]:
+def built_architectures() -> list[str]:
     import torch
 
     # Not get_arch_list(), which in most releases starts the runtime first and so wakes every GPU.
-    flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    flags: str = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
+    return flags.replace(";", " ").split()
+
+
+def describe_build() -> dict[str, Any]:
+    import torch
+
     return {
-        "architectures": flags.replace(";", " ").split(),
+        "architectures": built_architectures(),
         "rocm_release": getattr(torch.version, "rocm", None),
         "rocm_libraries": rocm_libraries(),
         "libcuda": find_libcuda(),

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
-from ..cases import EMPTY_ROWS, Case
+from ..cases import EMPTY_ROWS, THROUGHPUT, Case
 from ..checks import Reference, scrub, to_host, worst_error
 from ..device import DTYPES, Device
 from ..errors import UnsupportedError
 from ..inputs import Inputs
 from ..measurement import Comparison, Measurement
+from ..throughput import Workload, measure_throughput, require_memory
 from .attention_backends import chosen_backend, declined, only_backend
 
 _TENSORS = ("output", "grad_query", "grad_key", "grad_value")
@@ -24,6 +25,7 @@ _FLOPS_PER_SCORE_AND_CHANNEL = 14
 _LEAST_SCALE = 2.0
 # Fused kernels approximate the exponential, to some 20 units in the last place of fp32.
 _EXPONENTIAL_EPS = 20 * 2.0**-23
+_THROUGHPUT_SECONDS = 0.04
 
 
 def run(case: Case, device: Device, seed: int) -> Measurement:
@@ -31,6 +33,8 @@ def run(case: Case, device: Device, seed: int) -> Measurement:
         raise UnsupportedError(
             f"torch {torch.__version__} has no scaled_dot_product_attention (added in 2.0)"
         )
+    if case.variant == THROUGHPUT:
+        return measure_throughput(case, device, partial(_forward, case, device, seed), _THROUGHPUT_SECONDS)
     problem = _problem(case.variant, case.dtype, tuple(case.shape.items()), _is_masked(case), device, seed)
     with only_backend(case.backend):
         # The distinct sequences alone come first, so that loading the kernel is not timed.
@@ -40,6 +44,22 @@ def run(case: Case, device: Device, seed: int) -> Measurement:
     scores = shape["batch"] * shape["heads"] * shape["tokens"] ** 2 / (2 if case.variant == "causal" else 1)
     flops = _FLOPS_PER_SCORE_AND_CHANNEL * scores * shape["head_size"]
     return Measurement(seconds, flops, comparisons + warm_up, backend=backend)
+
+
+def _forward(case: Case, device: Device, seed: int, shape: dict[str, int]) -> Workload:
+    """Causal attention with no gradients, on one head of one sequence that the others repeat."""
+    batch, heads, tokens, head_size = (shape[name] for name in ("batch", "heads", "tokens", "head_size"))
+    head = (("batch", 1), ("heads", 1), ("tokens", tokens), ("head_size", head_size))
+    problem = _problem("causal", case.dtype, head, True, device, seed)
+    single = [device.put(operand) for operand in problem.operands]
+    backend = chosen_backend(*single, is_causal=True)
+    # The math backend also holds the scores three times over, in fp32.
+    scores = 0 if backend not in (None, "math") else 3 * 4 * tokens
+    require_memory(batch * heads * tokens * (4 * head_size * single[0].element_size() + scores))
+    operands = [operand.repeat(batch, heads, 1, 1) for operand in single]
+    call = partial(torch.nn.functional.scaled_dot_product_attention, *operands, is_causal=True)
+    flops = 2.0 * batch * heads * tokens**2 * head_size
+    return Workload(call, flops, lambda: problem.references[0], chosen_backend(*operands, is_causal=True))
 
 
 def _is_masked(case: Case) -> bool:

@@ -14,23 +14,14 @@ from ..checks import Reference, bad_element, bits, first_true, largest, scrub, t
 from ..device import DTYPES, Device
 from ..inputs import Inputs
 from ..measurement import Comparison, Measurement
+from ..throughput import Workload, measure_throughput, require_memory
 
 EXACT_REPEATS = 16
 # The largest sum of |a||b| that stays exact in any order of summation. For fp32 that includes under TF32.
 _EXACT_SUM = {"fp32": 2048, "fp16": 2048, "bf16": 256}
 _FP32_EPS = 2.0**-23
-_TIMED_BATCHES = 5
-_MEMORY_BUDGET_BYTES = 512 << 20
-
-
-class _Budget(NamedTuple):
-    sizes: tuple[int, ...]
-    call_seconds: float
-    total_seconds: float
-
-
-_GPU_BUDGET = _Budget((256, 1024, 2048, 4096, 8192), call_seconds=0.02, total_seconds=0.15)
-_CPU_BUDGET = _Budget((64, 128, 256, 512), call_seconds=0.004, total_seconds=0.05)
+_GPU_THROUGHPUT_SECONDS = 0.15
+_CPU_THROUGHPUT_SECONDS = 0.05
 
 
 class _Operands(NamedTuple):
@@ -60,7 +51,8 @@ class _Operands(NamedTuple):
 def run(case: Case, device: Device, seed: int) -> Measurement:
     inputs = Inputs(seed, case.key, DTYPES[case.dtype])
     if case.variant == THROUGHPUT:
-        return _throughput(case, device, inputs)
+        seconds = _GPU_THROUGHPUT_SECONDS if device.is_gpu else _CPU_THROUGHPUT_SECONDS
+        return measure_throughput(case, device, partial(_tiled_square, case, device, inputs), seconds)
     if case.variant.startswith("exact"):
         return _exact(case, device, inputs)
     return _random(case, device, inputs)
@@ -154,40 +146,15 @@ def _random(case: Case, device: Device, inputs: Inputs) -> Measurement:
     return Measurement(seconds, host.flops, comparisons)
 
 
-def _throughput(case: Case, device: Device, inputs: Inputs) -> Measurement:
-    budget = _GPU_BUDGET if device.is_gpu else _CPU_BUDGET
-    element_bytes = torch.finfo(DTYPES[case.dtype]).bits // 8
-    # Two operands, the output, and room for checking it.
-    sizes = [size for size in budget.sizes if 4 * size * size * element_bytes <= _MEMORY_BUDGET_BYTES]
-    for size, larger in zip(sizes, [*sizes[1:], math.inf]):
-        host, operands = _tiled_square(size, device, inputs)
-        seconds = min(device.timed(operands.multiply)[1] for _ in range(3))
-        if seconds * (larger / size) ** 3 > budget.call_seconds:
-            break
-    calls = max(1, round(budget.total_seconds / _TIMED_BATCHES / seconds))
-    reference = _reference(host, case, device)
-    device.poison(operands.output_shape, operands.left.dtype)
-    times = []
-    for batch in range(_TIMED_BATCHES):
-        output, seconds = device.timed(partial(_multiply_often, operands, calls))
-        times.append(seconds / calls)
-        if batch < _TIMED_BATCHES - 1:
-            # Or the next batch's output needs fresh memory, and the page faults are timed too.
-            del output
-    shape = dict.fromkeys("mnk", size)
-    return Measurement(statistics.median(times), operands.flops, [reference.compare(output)], shape)
-
-
-def _tiled_square(size: int, device: Device, inputs: Inputs) -> tuple[_Operands, _Operands]:
+def _tiled_square(case: Case, device: Device, inputs: Inputs, shape: dict[str, int]) -> Workload:
     """Dense operands that repeat a band of rows and one of columns, so that the reference stays small."""
+    size = shape["m"]
+    # Two operands, the output, and room for checking it.
+    require_memory(4 * size * size * torch.finfo(DTYPES[case.dtype]).bits // 8)
     band = min(size, 128)
     host = _Operands(inputs.normal(band, size), inputs.normal(size, band))
     tiles = size // band
-    return host, _Operands(device.put(host.left).repeat(tiles, 1), device.put(host.right).repeat(1, tiles))
-
-
-def _multiply_often(operands: _Operands, calls: int) -> torch.Tensor:
-    left, right, _ = operands
-    for _call in range(calls - 1):
-        torch.matmul(left, right)
-    return torch.matmul(left, right)
+    left, right = device.put(host.left).repeat(tiles, 1), device.put(host.right).repeat(1, tiles)
+    return Workload(
+        partial(torch.matmul, left, right), 2.0 * size**3, partial(_reference, host, case, device)
+    )
