@@ -8,8 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuwatchd.config.locations import SYSTEM_STATE, service_is_installed
 from gpuwatchd.model.errors import UsageError
 
+_FILE_MODE = 0o640
 _FOLDER_MODE = 0o755
 
 
@@ -18,6 +20,11 @@ def prepare_state_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
+        if isinstance(error, PermissionError) and folder == SYSTEM_STATE and service_is_installed():
+            raise UsageError(
+                f"{folder} belongs to the gpuwatchd service; run this command with sudo, "
+                "or pass --state-dir to work apart from the service"
+            ) from None
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise UsageError(
             f"cannot write to the state folder {folder}: {reason}; make it writable or pass --state-dir"
@@ -26,15 +33,23 @@ def prepare_state_folder(folder: Path) -> None:
 
 def open_state_file(path: Path) -> int:
     """Open or create a file that stays usable by the folder's owner when root is the one to create it."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o640)
-    except FileExistsError:
-        # Root must not write through a link that the folder's owner put there.
-        return os.open(path, os.O_RDWR | os.O_NOFOLLOW)
-    if os.geteuid() == 0:
-        owner = path.parent.stat()
-        os.fchown(descriptor, owner.st_uid, owner.st_gid)
+    if not is_root_visiting(path.parent):
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _FILE_MODE)
+    if not os.path.lexists(path):
+        # So that it is never there under root's name, not even for a moment.
+        with contextlib.suppress(FileExistsError):
+            write_atomically(path, b"", replace=False, mode=_FILE_MODE)
+    descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+    details = os.fstat(descriptor)
+    if details.st_nlink > 1 and details.st_uid != path.parent.stat().st_uid:
+        os.close(descriptor)
+        raise OSError(errno.EMLINK, "it is a hard link to another user's file", str(path))
     return descriptor
+
+
+def is_root_visiting(folder: Path) -> bool:
+    """Whether root works in another user's folder, where it must not trust a link."""
+    return os.geteuid() == 0 and folder.stat().st_uid != 0
 
 
 def state_subfolder(folder: Path, name: str) -> Path:
@@ -42,24 +57,29 @@ def state_subfolder(folder: Path, name: str) -> Path:
     with _opened_folder(folder) as parent:
         with contextlib.suppress(FileExistsError):
             os.mkdir(name, _FOLDER_MODE, dir_fd=parent)
-            with _opened_folder(Path(name), parent) as created:
+            with _opened_folder(Path(name), parent, follow=False) as created:
                 _hand_over(created, parent, _FOLDER_MODE)
         if not stat.S_ISDIR(os.stat(name, dir_fd=parent, follow_symlinks=False).st_mode):
-            raise NotADirectoryError(
-                errno.ENOTDIR, "it is a link or a file, not a folder", str(folder / name)
-            )
+            raise NotADirectoryError(errno.ENOTDIR, "it is a link or a file", str(folder / name))
     return folder / name
 
 
-def write_atomically(path: Path, data: bytes, *, replace: bool, like_folder: bool = True) -> None:
-    """Write all of a file or none of it. Without `replace`, an existing file is a FileExistsError."""
+def write_atomically(
+    path: Path, data: bytes, *, replace: bool, like_folder: bool = True, mode: int = 0o644
+) -> None:
+    """Write all of a file or none of it. Without `replace`, an existing file is a FileExistsError.
+
+    With `like_folder` it belongs to the folder's owner, and the umask does not narrow `mode`.
+    """
     temporary = f".gpuwatchd-{os.urandom(8).hex()}.tmp"
-    with _opened_folder(path.parent) as folder:
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, dir_fd=folder)
+    # The state folder's owner can swap a sub-folder for a link at any time.
+    follow = not (like_folder and is_root_visiting(path.parent.parent))
+    with _opened_folder(path.parent, follow=follow) as folder:
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
         try:
             with open(descriptor, "wb") as file:
                 if like_folder:
-                    _hand_over(descriptor, folder, 0o644)
+                    _hand_over(descriptor, folder, mode)
                 file.write(data)
                 file.flush()
                 os.fsync(descriptor)
@@ -76,10 +96,8 @@ def write_atomically(path: Path, data: bytes, *, replace: bool, like_folder: boo
 
 
 @contextlib.contextmanager
-def _opened_folder(path: Path, parent: int | None = None) -> Iterator[int]:
-    descriptor = os.open(
-        path, os.O_RDONLY | os.O_DIRECTORY | (0 if parent is None else os.O_NOFOLLOW), dir_fd=parent
-    )
+def _opened_folder(path: Path, parent: int | None = None, *, follow: bool = True) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW), dir_fd=parent)
     try:
         yield descriptor
     finally:

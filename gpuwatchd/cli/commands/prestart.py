@@ -1,0 +1,20 @@
+import argparse
+import os
+import sys
+
+from gpuwatchd.cli.output import DEGRADED, OK
+from gpuwatchd.cli.service_options import refuse_options
+from gpuwatchd.install.device_nodes import create_device_nodes
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.text import printable
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    refuse_options(arguments, "config", "state_dir")
+    sysroot = os.path.abspath(arguments.sysroot or "/")
+    if not os.path.isdir(sysroot):
+        raise UsageError(f"sysroot {sysroot} is not a folder; name the one that holds sys and proc")
+    problems = create_device_nodes(sysroot.rstrip("/"))
+    for problem in problems:
+        print(printable(f"NVIDIA's device nodes may be missing: {problem}"), file=sys.stderr)
+    return DEGRADED if problems else OK

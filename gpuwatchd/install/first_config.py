@@ -1,0 +1,80 @@
+"""The configuration that an install puts in place."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import tomli_w
+
+from gpuwatchd.config.settings import Settings
+from gpuwatchd.config.toml_file import read_toml
+from gpuwatchd.model.errors import UsageError
+
+_HEADER = """\
+# gpuwatchd's configuration. `gpuwatchd config` prints every setting.
+# After a change: sudo systemctl reload gpuwatchd
+
+# For a Prometheus on another host:
+# listen = ":20835"
+"""
+_NO_ENVIRONMENT = """
+# Nothing is probed until a Python that has torch is named:
+# [[environment]]
+# name = "lab"
+# python = "/srv/venvs/lab/bin/python"
+"""
+
+
+def choose_config(
+    target: Path, pythons: Sequence[str], given: Path | None, *, replace: bool
+) -> tuple[bytes | None, list[str]]:
+    """What to write to `target`, or None to keep it, and what the admin should be told."""
+    if replace and not (pythons or given):
+        raise UsageError("--replace-config needs --config or --python; add one")
+    if pythons and given:
+        raise UsageError("--python and --config both give the configuration; drop one")
+    if given:
+        read_toml(given, Settings)
+    paths = list(dict.fromkeys(map(_interpreter, pythons)))
+    wanted = given.read_bytes() if given else first_config(paths)
+    if not os.path.lexists(target):
+        return wanted, []
+    present = target.read_bytes()
+    if present == wanted or not (paths or given):
+        return None, []
+    # The unedited example holds nothing of the admin's.
+    if replace or present == first_config([]):
+        return wanted, []
+    if given:
+        return None, [f"Kept {target}, which differs from {given}; --replace-config replaces it."]
+    named = {entry.python for entry in read_toml(target, Settings).environment}
+    return None, [
+        f"Kept {target}, which does not name {path}; add an [[environment]] for it there."
+        for path in paths
+        if path not in named
+    ]
+
+
+def first_config(pythons: Sequence[str]) -> bytes:
+    tables: dict[str, str] = {}
+    for python in pythons:
+        name = stem = _name_of(Path(python))
+        number = 1
+        while name in tables:
+            number += 1
+            name = f"{stem}-{number}"
+        tables[name] = "\n[[environment]]\n" + tomli_w.dumps({"name": name, "python": python})
+    return (_HEADER + ("".join(tables.values()) or _NO_ENVIRONMENT)).encode()
+
+
+def _interpreter(python: str) -> str:
+    if "/" not in python or not python.isprintable():
+        raise UsageError(f"--python {python!r:.80} is no path; give one, such as /srv/venvs/lab/bin/python")
+    # Never resolves links: only a venv's own path selects it.
+    return os.path.abspath(os.path.expanduser(python.strip()))
+
+
+def _name_of(python: Path) -> str:
+    generic = ("bin", "venv", ".venv", "env", "usr", "local")
+    names = (folder.name.strip() for folder in python.parents if folder.name not in generic)
+    return next(filter(None, names), "system")

@@ -1,0 +1,24 @@
+"""What a trial of the service found."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gpuwatchd.model.status import EnvironmentStatus
+
+
+class Problem(Struct, frozen=True, kw_only=True):
+    # An error keeps the service from starting.
+    severity: Literal["notice", "warning", "error"]
+    environment: str | None = None
+    summary: str
+    evidence: tuple[str, ...] = ()
+    advice: str = ""
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    environments: tuple[EnvironmentStatus, ...] = ()
+    problems: tuple[Problem, ...] = ()
+
+    def has(self, severity: str) -> bool:
+        return any(problem.severity == severity for problem in self.problems)

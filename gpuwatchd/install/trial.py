@@ -1,0 +1,101 @@
+"""Run as `python -m gpuwatchd.install.trial CONFIG` in the service's sandbox. Prints a Report as JSON.
+
+It keeps its state in a temporary folder, so that a new version never touches the running one's database.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
+from gpuwatchd.install.obstacles import missing_opt_in, why_unstartable
+from gpuwatchd.install.report import Problem, Report
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.findings import Finding
+from gpuwatchd.model.status import EnvironmentStatus
+from gpuwatchd.rounds.one_off import check_once, observed_machine
+from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.rounds.preflight import check_configuration, require_torch
+from gpuwatchd.store.status_socket import fetch_status
+
+
+def try_configuration(file: str) -> Report:
+    try:
+        service = load_configuration(Overrides(config=file))
+        obstacles = (*_state_problems(service.state_dir), *map(why_unstartable, service.environments))
+        if any(obstacles):
+            return Report(problems=tuple(filter(None, obstacles)))
+        if _is_paused(service.state_dir):
+            return _without_gpus(service)
+        with tempfile.TemporaryDirectory() as folder:
+            return _start_environments(load_configuration(Overrides(config=file, state_dir=folder)))
+    except UsageError as error:
+        return Report(problems=(Problem(severity="error", summary=str(error)),))
+
+
+def _start_environments(configuration: Configuration) -> Report:
+    with observed_machine(configuration) as machine:
+        status = check_once(machine, [], RoundPlan(probes=()))
+    # A GPU's own trouble is for the service to report.
+    problems = [_problem(f) for f in status.findings if f.environment or f.blame in ("host", "stack")]
+    started = {each.name for each in status.environments if each.torch}
+    if not started:
+        try:
+            require_torch(configuration)
+        except UsageError as error:
+            problems.append(Problem(severity="error", summary=str(error)))
+    failed = (each for each in configuration.environments if each.name not in started)
+    problems += filter(None, map(missing_opt_in, failed))
+    return Report(environments=status.environments, problems=tuple(dict.fromkeys(problems)))
+
+
+def _without_gpus(configuration: Configuration) -> Report:
+    check_configuration(configuration)
+    require_torch(configuration)
+    paused = Problem(
+        severity="notice",
+        summary="A pause is in place, so the environments' access to the GPUs was not tried",
+        advice="Run `sudo gpuwatchd check` once it has ended.",
+    )
+    names = tuple(EnvironmentStatus(name=each.name) for each in configuration.environments)
+    return Report(environments=names, problems=(paused,))
+
+
+def _state_problems(folder: Path) -> Iterator[Problem]:
+    if not os.access(folder, os.W_OK | os.X_OK) and not os.access(folder.parent, os.W_OK | os.X_OK):
+        yield Problem(
+            severity="error",
+            summary=f"The service cannot write to state_dir, {folder}",
+            advice="Remove state_dir from the configuration; or give the service's user that folder and add "
+            f"ReadWritePaths={folder} with `systemctl edit gpuwatchd`.",
+        )
+
+
+def _is_paused(folder: Path) -> bool:
+    class Holds(msgspec.Struct):
+        """All that must be the same in the running version's status."""
+
+        holds: list[object]
+
+    try:
+        return bool(msgspec.json.decode(fetch_status(folder), type=Holds).holds)
+    except (UsageError, msgspec.DecodeError):
+        return False
+
+
+def _problem(found: Finding) -> Problem:
+    return Problem(
+        severity="notice" if found.severity == "notice" else "warning",
+        environment=found.environment,
+        summary=found.summary,
+        evidence=found.evidence,
+        advice=found.advice,
+    )
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(msgspec.json.encode(try_configuration(sys.argv[1])))
