@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwatchd.config.address import parse_address
+from gpuwatchd.config.address import NO_PORT, parse_address
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.locations import default_config_file, default_state_dir
-from gpuwatchd.config.serving import LogFormat
+from gpuwatchd.config.serving import SERVING_PATHS, LogFormat
 from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
 from gpuwatchd.config.toml_file import read_toml
 from gpuwatchd.model.environment import Environment
@@ -44,6 +44,11 @@ class Configuration(Struct, frozen=True, kw_only=True):
         return Path(self.settings.state_dir)
 
     @property
+    def address(self) -> str | None:
+        """What to listen on, if anything."""
+        return None if self.settings.listen.lower() == NO_PORT else self.settings.listen
+
+    @property
     def sysroot(self) -> Path:
         return Path(self.settings.sysroot)
 
@@ -56,12 +61,16 @@ def load_configuration(overrides: Overrides) -> Configuration:
     file = Path(_absolute(overrides.config)) if overrides.config is not None else default_config_file()
     stored = read_toml(file, Settings) if file else Settings()
     folder = file.parent if file else Path()
+    serving_paths = {
+        name: _first_path(None, getattr(stored.serving, name), folder) or "" for name in SERVING_PATHS
+    }
     settings = replace(
         stored,
         listen=(stored.listen if overrides.listen is None else overrides.listen).strip(),
         log_format=overrides.log_format or stored.log_format,
         state_dir=_first_path(overrides.state_dir, stored.state_dir, folder) or str(default_state_dir()),
         sysroot=_first_path(overrides.sysroot, stored.sysroot, folder) or "/",
+        serving=replace(stored.serving, **serving_paths),
         probes=replace(
             stored.probes,
             interval=overrides.interval or stored.probes.interval,
@@ -75,7 +84,8 @@ def load_configuration(overrides: Overrides) -> Configuration:
         probe=tuple(_anchored_probe(probe, folder) for probe in stored.probe),
         environment=_chosen_environments(stored, overrides, folder),
     )
-    parse_address(settings.listen)
+    if settings.listen.lower() != NO_PORT:
+        parse_address(settings.listen)
     if not os.path.isdir(settings.sysroot):
         raise UsageError(f"sysroot {settings.sysroot} is not a folder; name the one that holds sys and proc")
     own_python = Environment(name="default", kind="default", argv=(sys.executable,), user=overrides.user)

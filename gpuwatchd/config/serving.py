@@ -2,4 +2,38 @@
 
 from typing import Literal
 
+from gpuwatchd.config.section import Section
+
 LogFormat = Literal["auto", "text", "journal", "json"]
+# The tool whose labels Wikimedia's exporter passed on.
+RocmNames = Literal["off", "rocm-smi", "amd-smi"]
+
+SERVING_PATHS = ("certificate_file", "key_file", "client_ca_file", "token_file", "textfile")
+
+
+class ServingSettings(Section, frozen=True, kw_only=True):
+    certificate_file: str = ""
+    # With none, the key is in the certificate's file.
+    key_file: str = ""
+    client_ca_file: str = ""
+    # With none, any certificate from that authority will do.
+    client_names: tuple[str, ...] = ()
+    token_file: str = ""
+    textfile: str = ""
+    amd_rocm_names: RocmNames = "off"
+
+    def __post_init__(self) -> None:
+        paths = {name: getattr(self, name).strip() for name in SERVING_PATHS}
+        for name, path in paths.items():
+            if "\0" in path:
+                raise ValueError(f"{name} holds a NUL character; remove it")
+        for name in ("key_file", "client_ca_file"):
+            if paths[name] and not paths["certificate_file"]:
+                raise ValueError(f"{name} has no effect without TLS; set certificate_file too")
+        if self.client_names and not paths["client_ca_file"]:
+            raise ValueError("client_names has no effect without client certificates; set client_ca_file too")
+        if paths["textfile"] and not paths["textfile"].endswith(".prom"):
+            raise ValueError(
+                "node_exporter reads only files that end in .prom; "
+                "write textfile like /var/lib/prometheus/node-exporter/gpuwatchd.prom"
+            )

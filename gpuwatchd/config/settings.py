@@ -8,7 +8,7 @@ from msgspec import Meta, field
 
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.section import Section
-from gpuwatchd.config.serving import LogFormat
+from gpuwatchd.config.serving import LogFormat, ServingSettings
 from gpuwatchd.config.telemetry import TelemetrySettings, Thresholds
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.text import printable
@@ -118,6 +118,7 @@ class Settings(Section, frozen=True, kw_only=True):
     state_dir: str = ""
     sysroot: str = "/"
     exclude: tuple[str, ...] = ()
+    serving: ServingSettings = ServingSettings()
     probes: ProbeSettings = ProbeSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
     thresholds: Thresholds = Thresholds()

@@ -1,117 +1,155 @@
-"""A small read-only HTTP server, in which no client can delay another."""
+"""A small read-only HTTP server, in which no client can delay another.
+
+Clients at each stage have room of their own. So any number of silent ones pushes out only other silent ones,
+and those stuck in a handshake or a request never cost a scrape its connection.
+"""
 
 import asyncio
-import contextlib
-import errno
-import os
+import logging
+import resource
 import socket
+from collections import Counter
 from collections.abc import Callable, Mapping
-from http import HTTPStatus
-from typing import NamedTuple
+from typing import get_args
 
 import h11
 
-from gpuwatchd.config.address import parse_address
+from gpuwatchd.daemon.access import Access
+from gpuwatchd.daemon.http_connection import Connection, Reply, Stage
+from gpuwatchd.daemon.listener import Acceptor, bound_address, listening_socket
 from gpuwatchd.model.errors import UsageError
 
-_MAX_REQUEST_BYTES = 16 << 10
-_MAX_CONNECTIONS = 256
-_EXCHANGE_SECONDS = 30
-_PLAIN = "text/plain; charset=utf-8"
+logger = logging.getLogger(__name__)
 
-
-class Reply(NamedTuple):
-    status: int
-    body: bytes
-    content_type: str = _PLAIN
-
-
-def listening_socket(address: str) -> socket.socket:
-    host, port = parse_address(address)
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=_MAX_CONNECTIONS)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise UsageError(
-                f"cannot listen on {address}: the port is already in use; stop what holds it or pass --listen"
-            ) from None
-        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host name is unknown"
-        raise UsageError(
-            f"cannot listen on {address}: {reason}; pass another address with --listen"
-        ) from None
-    except (UnicodeError, TypeError):
-        raise UsageError(f"cannot listen on {address}: not a host name; pass another with --listen") from None
-
-
-def hang_up(writer: asyncio.StreamWriter) -> None:
-    # asyncio raises on aborting a transport that has closed after emptying its buffer.
-    if not writer.is_closing() or writer.transport.get_write_buffer_size():
-        writer.transport.abort()
+# Needs no credentials: a kubelet's probe has none, and the answer says nothing of the GPUs.
+HEALTH_PATH = "/healthz"
+_MAX_CLIENTS_PER_STAGE = 100
+_MIN_CLIENTS_PER_STAGE = 4
+# The rest are for the database, the sampler and the workers.
+_SHARE_OF_DESCRIPTORS = 0.3
+_SWEEP_SECONDS = 5
+_REFUSAL_LOG_SECONDS = 60
+_CHALLENGES = tuple(("WWW-Authenticate", f'{scheme} realm="gpuwatchd"') for scheme in ("Bearer", "Basic"))
 
 
 class HttpServer:
     def __init__(self, routes: Mapping[str, Callable[[], Reply]]) -> None:
+        self.access = Access()
         self._routes = routes
-        # The longest silent one first.
-        self._connections: dict[asyncio.StreamWriter, None] = {}
+        self._loop = asyncio.get_running_loop()
+        self._acceptor: Acceptor | None = None
+        # As configured. None while no port is open.
+        self._address: str | None = None
+        # In each, the one that has gone longest without progress comes first.
+        self._clients: dict[Stage, dict[Connection, None]] = {stage: {} for stage in get_args(Stage)}
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _SHARE_OF_DESCRIPTORS
+        room = int(descriptors / len(self._clients))
+        self._room = max(_MIN_CLIENTS_PER_STAGE, min(room, _MAX_CLIENTS_PER_STAGE))
+        self._sweep: asyncio.TimerHandle | None = None
+        self._next_refusal_log = 0.0
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(self._connections) >= _MAX_CONNECTIONS:
-            self._drop(next(iter(self._connections)))
-        connection = h11.Connection(h11.SERVER, max_incomplete_event_size=_MAX_REQUEST_BYTES)
-        try:
-            with contextlib.suppress(OSError, asyncio.TimeoutError, h11.ProtocolError):
-                while True:
-                    self._connections.pop(writer, None)
-                    self._connections[writer] = None
-                    await asyncio.wait_for(self._exchange(connection, reader, writer), _EXCHANGE_SECONDS)
-                    if connection.our_state is not h11.DONE or connection.their_state is not h11.DONE:
-                        writer.close()
-                        await asyncio.wait_for(writer.wait_closed(), _EXCHANGE_SECONDS)
-                        return
-                    connection.start_next_cycle()
-        finally:
-            self._drop(writer)
+    @property
+    def url(self) -> str | None:
+        if self._acceptor is None:
+            return None
+        return f"{'https' if self.access.tls else 'http'}://{bound_address(self._acceptor.listener)}"
 
-    def drop_all(self) -> None:
-        for writer in list(self._connections):
-            self._drop(writer)
+    def serve(self, address: str | None, access: Access, listener: socket.socket | None = None) -> None:
+        """Start, or change how. If the address cannot be had, everything stays as it was."""
+        has_moved = address != self._address
+        if has_moved:
+            self._move(address, listener)
+        # A client that an old certificate let in must not stay.
+        if has_moved or access.tls or self.access.tls:
+            for client in self._every_client():
+                client.retire()
+        self.access = access
 
-    def _drop(self, writer: asyncio.StreamWriter) -> None:
-        self._connections.pop(writer, None)
-        hang_up(writer)
+    def close(self) -> None:
+        self._stop_listening()
+        for client in self._every_client():
+            client.drop()
 
-    async def _exchange(
-        self, connection: h11.Connection, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        try:
-            while (request := connection.next_event()) is h11.NEED_DATA:
-                connection.receive_data(await reader.read(_MAX_REQUEST_BYTES))
-            if not isinstance(request, h11.Request):
-                return
-            # The end of the message. A body is never read, so a request with one closes its connection.
-            connection.next_event()
-            reply, with_body = self._reply(request), request.method != b"HEAD"
-        except h11.RemoteProtocolError as error:
-            reply, with_body = Reply(error.error_status_hint, b"bad request\n"), True
-        headers = [
-            ("Content-Type", reply.content_type),
-            ("Content-Length", str(len(reply.body))),
-            ("X-Content-Type-Options", "nosniff"),
-            ("Allow", "GET, HEAD"),
-        ]
-        response = h11.Response(
-            status_code=reply.status, headers=headers, reason=HTTPStatus(reply.status).phrase
-        )
-        events: list[h11.Event] = [response, h11.Data(reply.body if with_body else b""), h11.EndOfMessage()]
-        writer.write(b"".join(connection.send(event) or b"" for event in events))
-        await writer.drain()
-
-    def _reply(self, request: h11.Request) -> Reply:
-        route = self._routes.get(request.target.partition(b"?")[0].decode("ascii", "replace"))
+    def answer(self, request: h11.Request, client: Connection) -> Reply:
+        path = request.target.partition(b"?")[0].decode("ascii", "replace")
+        refusal = self._refusal(request, client)
+        if refusal is None:
+            self.place(client, "admitted")
+        elif path != HEALTH_PATH:
+            self.note_refusal(client, refusal.body.decode().strip())
+            return refusal
+        route = self._routes.get(path)
         if route is None:
             return Reply(404, f"not found; try {', '.join(self._routes)}\n".encode())
         if request.method not in (b"GET", b"HEAD"):
             return Reply(405, b"this server is read-only\n")
-        return route()
+        try:
+            return route()
+        except Exception:
+            logger.exception("cannot answer %s", path)
+            return Reply(500, b"gpuwatchd failed; see its log\n")
+
+    def place(self, client: Connection, stage: Stage | None) -> None:
+        """Note a client's progress or, with no stage, its end."""
+        if client.stage:
+            del self._clients[client.stage][client]
+        client.stage = stage
+        if stage is None:
+            return
+        others = self._clients[stage]
+        if len(others) >= self._room:
+            # One host's flood costs no other host a connection.
+            crowds = Counter(other.peer for other in others)
+            max(others, key=lambda other: crowds[other.peer]).drop()
+        others[client] = None
+
+    def note_refusal(self, client: Connection, reason: str) -> None:
+        if self._loop.time() >= self._next_refusal_log:
+            self._next_refusal_log = self._loop.time() + _REFUSAL_LOG_SECONDS
+            logger.info("turned away %s: %s (logged at most once a minute)", client.peer, reason)
+
+    def _refusal(self, request: h11.Request, client: Connection) -> Reply | None:
+        if not self.access.accepts_certificate(client.certificate):
+            if client.certificate:
+                return Reply(403, b"the client certificate has none of the allowed names\n")
+            return Reply(403, b"a client certificate is required\n")
+        header = next((value for name, value in request.headers if name == b"authorization"), b"")
+        if not self.access.accepts_authorization(header):
+            return Reply(401, b"the token is missing or wrong\n", headers=_CHALLENGES)
+        return None
+
+    def _move(self, address: str | None, listener: socket.socket | None) -> None:
+        old, bound = self._address, self._acceptor and bound_address(self._acceptor.listener)
+        # Closed first, because the new address may overlap the old one.
+        self._stop_listening()
+        try:
+            if address:
+                self._listen(address, listener or listening_socket(address))
+        except UsageError:
+            if old and bound:
+                self._listen(old, listening_socket(bound))
+            raise
+
+    def _listen(self, address: str, listener: socket.socket) -> None:
+        self._acceptor, self._address = Acceptor(listener, self._welcome), address
+
+    def _stop_listening(self) -> None:
+        if self._acceptor:
+            self._acceptor.close()
+        self._acceptor = self._address = None
+
+    def _welcome(self, accepted: socket.socket, peer: str) -> None:
+        client = Connection(self, accepted, peer)
+        self.place(client, "silent")
+        self._sweep = self._sweep or self._loop.call_later(_SWEEP_SECONDS, self._drop_overdue)
+        client.advance()
+
+    def _drop_overdue(self) -> None:
+        for client in self._every_client():
+            if client.deadline < self._loop.time():
+                client.drop()
+        remain = any(self._clients.values())
+        self._sweep = self._loop.call_later(_SWEEP_SECONDS, self._drop_overdue) if remain else None
+
+    def _every_client(self) -> list[Connection]:
+        return [client for clients in self._clients.values() for client in clients]

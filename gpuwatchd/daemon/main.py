@@ -1,159 +1,232 @@
-"""The daemon's main thread: sockets, signals and reloads."""
+"""The daemon's main thread: start, signals, reloads and stop."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import ipaddress
 import logging
 import signal
 import socket
+import threading
 from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+from urllib.parse import urlsplit
 
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.daemon.http import HttpServer, Reply, hang_up, listening_socket
+from gpuwatchd.daemon.access import Access, load_access
+from gpuwatchd.daemon.http import HEALTH_PATH, HttpServer
+from gpuwatchd.daemon.http_connection import Reply
+from gpuwatchd.daemon.listener import listening_socket
 from gpuwatchd.daemon.log_output import LogOutput
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.service import Service
+from gpuwatchd.daemon.status_sender import StatusSender
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.preflight import check_configuration, require_torch
 from gpuwatchd.store.database import Store
+from gpuwatchd.store.folder import prepare_state_folder
 from gpuwatchd.store.locks import daemon_lock
 from gpuwatchd.store.status_socket import status_listener
 
 logger = logging.getLogger(__name__)
 
-_STATUS_SECONDS = 10
 # So that the first scrape already lists the GPUs, unless a driver hangs.
 _FIRST_LOOK_SECONDS = 2
+# Under the 90 s for which systemd waits by default.
+_RELOAD_SECONDS = 60
 
 Loader = Callable[[], Configuration]
+T = TypeVar("T")
+
+
+class _Prepared(NamedTuple):
+    configuration: Configuration
+    classifier: Classifier
+    access: Access
+
+
+class _Stopped(BaseException):
+    """SIGTERM or SIGINT came while we were waiting for something else."""
+
+
+class _Signals:
+    def __init__(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._stop, self._reload = asyncio.Event(), asyncio.Event()
+        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        loop.add_signal_handler(signal.SIGINT, self._stop.set)
+        loop.add_signal_handler(signal.SIGHUP, self._reload.set)
+
+    async def next_reload(self) -> None:
+        await self._unless_stopped(asyncio.create_task(self._reload.wait()), None)
+        self._reload.clear()
+
+    async def abandonable(self, work: Callable[[], T], timeout: float | None = None) -> T:
+        """Run what may block for ever, as on a dead file server, on a thread that no one will join."""
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, name="load", daemon=True).start()
+        return await self._unless_stopped(asyncio.wrap_future(outcome), timeout)
+
+    async def _unless_stopped(self, work: "asyncio.Future[T]", timeout: float | None) -> T:
+        stop = asyncio.create_task(self._stop.wait())
+        await asyncio.wait((work, stop), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        stop.cancel()
+        is_unfinished = work.cancel()
+        if self._stop.is_set():
+            raise _Stopped
+        if is_unfinished:
+            raise UsageError(
+                f"reading the configuration took over {timeout} s; check the disks that it names"
+            )
+        return work.result()
 
 
 def run_daemon(load: Loader) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again on each SIGHUP."""
-    asyncio.run(_run(load, Notifier(), LogOutput()))
+    with contextlib.suppress(_Stopped):
+        asyncio.run(_run(load, Notifier(), LogOutput()))
 
 
-def _prepare(load: Loader) -> tuple[Configuration, Classifier]:
-    configuration = load()
+def _prepare(configuration: Configuration) -> _Prepared:
     classifier = check_configuration(configuration)
+    access = load_access(configuration.settings.serving)
     require_torch(configuration)
-    return configuration, classifier
+    return _Prepared(configuration, classifier, access)
 
 
 async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    configuration, classifier = _prepare(load)
+    signals = _Signals()
+    configuration = await signals.abandonable(load)
     log.use(configuration.settings.log_format)
-    folder = configuration.state_dir
+    prepared = await signals.abandonable(lambda: _prepare(configuration))
+    folder, address = configuration.state_dir, configuration.address
     with contextlib.ExitStack() as resources:
-        listener = resources.enter_context(listening_socket(configuration.settings.listen))
-        store = resources.enter_context(contextlib.closing(Store(folder, configuration.settings.history)))
+        # Before the port and the database, which a daemon on the same state would hold too.
+        prepare_state_folder(folder)
         lock = daemon_lock(folder)
         if not lock.try_acquire():
             raise UsageError(
                 f"another gpuwatchd is running with the state folder {folder}; stop it or pass --state-dir"
             )
         resources.callback(lock.release)
-        daemon = _Daemon(configuration, classifier, store, notifier, log)
+        listener = resources.enter_context(listening_socket(address)) if address else None
+        store = resources.enter_context(contextlib.closing(Store(folder, configuration.settings.history)))
         status_socket = resources.enter_context(status_listener(folder))
+        daemon = _Daemon(prepared, store, notifier, log)
         try:
             await daemon.start(listener, status_socket)
-            notifier.ready()
-            while await signals.get() == signal.SIGHUP:
-                notifier.reloading()
-                await daemon.reload(load)
+            while True:
                 notifier.ready()
+                await signals.next_reload()
+                notifier.reloading()
+                try:
+                    await daemon.reload(await signals.abandonable(lambda: _prepare(load()), _RELOAD_SECONDS))
+                except Exception as error:
+                    await daemon.refuse_reload(error)
         finally:
             notifier.stopping()
             await daemon.stop()
 
 
 class _Daemon:
-    def __init__(
-        self,
-        configuration: Configuration,
-        classifier: Classifier,
-        store: Store,
-        notifier: Notifier,
-        log: LogOutput,
-    ) -> None:
-        self._log = log
+    def __init__(self, prepared: _Prepared, store: Store, notifier: Notifier, log: LogOutput) -> None:
+        self._prepared = prepared
         self._store = store
+        self._log = log
         self._publisher = publisher = Publisher(store, notifier)
-        self._service = Service(configuration, store, classifier, publisher)
+        self._service = Service(prepared.configuration, store, prepared.classifier, publisher)
         self._http = HttpServer(
-            {"/metrics": publisher.metrics, "/healthz": self._healthz, "/api/v1/status": publisher.status}
+            {
+                "/": lambda: publisher.page(self._service.problem()),
+                "/metrics": publisher.metrics,
+                HEALTH_PATH: self._healthz,
+                "/api/v1/status": publisher.status,
+            }
         )
-        self._address = ""
+        self._status_sender: StatusSender | None = None
         self._watchdog = asyncio.create_task(notifier.feed_watchdog(lambda: self._service.stalled))
-        self._servers: dict[str, asyncio.AbstractServer] = {}
 
-    async def start(self, listener: socket.socket, status_socket: socket.socket) -> None:
-        self._publisher.publish(self._service.machine)
+    async def start(self, listener: socket.socket | None, status_socket: socket.socket) -> None:
+        await asyncio.to_thread(self._publisher.configure, self._prepared.configuration.settings.serving)
+        await asyncio.to_thread(self._publisher.publish, self._service.machine)
         self._service.start()
         await asyncio.to_thread(self._service.has_published.wait, _FIRST_LOOK_SECONDS)
-        # Not start_unix_server, which from Python 3.13 looks up the short-lived path that it was bound by.
-        self._servers["status"] = await asyncio.start_server(self._send_status, sock=status_socket)
-        await self._listen(listener)
+        self._status_sender = StatusSender(status_socket, lambda: self._publisher.status().body)
+        self._serve(self._prepared, listener)
 
-    async def reload(self, load: Loader) -> None:
-        old = self._service.configuration
+    async def reload(self, new: _Prepared) -> None:
+        """Either all of `new` comes into force, or it raises and none does."""
+        old = self._prepared
+        if new.configuration.state_dir != old.configuration.state_dir:
+            raise UsageError("state_dir cannot change in a reload; restart the daemon")
+        self._serve(new)
         try:
-            new, classifier = await asyncio.to_thread(_prepare, load)
-            if new.state_dir != old.state_dir:
-                raise UsageError("state_dir cannot change in a reload; restart the daemon")
-            if new.settings.listen != old.settings.listen:
-                await self._move(new.settings.listen)
-        except UsageError as error:
-            self._publisher.reload_error = printable(str(error))
-            logger.error("reload refused: %s", self._publisher.reload_error)
-            await asyncio.to_thread(self._publisher.publish, self._service.machine)
-            return
-        await asyncio.to_thread(self._service.stop)
-        self._publisher.reload_error = None
-        self._log.use(new.settings.log_format)
-        self._store.history = new.settings.history
-        self._service = Service(new, self._store, classifier, self._publisher)
-        self._service.start()
+            await self._replace_service(new)
+        except Exception:
+            await self._replace_service(old)
+            self._serve(old)
+            raise
+        self._prepared = new
+        self._log.use(new.configuration.settings.log_format)
         logger.info("configuration reloaded")
+
+    async def refuse_reload(self, error: Exception) -> None:
+        is_foreseen = isinstance(error, UsageError)
+        reason = printable(str(error) if is_foreseen else f"{type(error).__name__}: {error}")
+        self._publisher.reload_error = reason
+        try:
+            await asyncio.to_thread(self._publisher.publish, self._service.machine)
+        except Exception:
+            logger.exception("cannot publish the state")
+        logger.error("reload refused: %s", reason, exc_info=None if is_foreseen else error)
 
     async def stop(self) -> None:
         logger.info("stopping")
-        for server in self._servers.values():
-            server.close()
-        self._http.drop_all()
+        self._http.close()
+        if self._status_sender:
+            self._status_sender.close()
+        await asyncio.to_thread(self._publisher.close)
         await asyncio.to_thread(self._service.stop)
 
-    async def _move(self, address: str) -> None:
-        # Closed first, because the new address may overlap the old one.
-        self._servers["http"].close()
-        try:
-            await self._listen(listening_socket(address))
-        except UsageError:
-            await self._listen(listening_socket(self._address))
-            raise
-
-    async def _listen(self, listener: socket.socket) -> None:
-        self._servers["http"] = await asyncio.start_server(
-            self._http.serve, sock=listener, backlog=socket.SOMAXCONN
+    async def _replace_service(self, prepared: _Prepared) -> None:
+        settings = prepared.configuration.settings
+        await asyncio.to_thread(self._service.stop)
+        await asyncio.to_thread(self._publisher.configure, settings.serving)
+        self._publisher.reload_error = None
+        self._store.history = settings.history
+        self._service = await asyncio.to_thread(
+            Service, prepared.configuration, self._store, prepared.classifier, self._publisher
         )
-        host, port = listener.getsockname()[:2]
-        self._address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        logger.info("serving http://%s/metrics", self._address)
+        self._service.start()
+
+    def _serve(self, prepared: _Prepared, listener: socket.socket | None = None) -> None:
+        before, access = self._http.url, prepared.access
+        self._http.serve(prepared.configuration.address, access, listener)
+        url = self._http.url
+        if url is None:
+            textfile = prepared.configuration.settings.serving.textfile
+            logger.info("serving on no port%s", f"; the metrics go to {textfile}" if textfile else "")
+            return
+        if url != before:
+            logger.info("serving %s/metrics", url)
+        if (
+            access.token
+            and not access.tls
+            and not ipaddress.ip_address(urlsplit(url).hostname or "").is_loopback
+        ):
+            logger.warning("the token crosses the network unencrypted; set serving.certificate_file")
 
     def _healthz(self) -> Reply:
         problem = self._service.problem()
         return Reply(503, f"{problem}\n".encode()) if problem else Reply(200, b"ok\n")
-
-    async def _send_status(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        try:
-            with contextlib.suppress(OSError, asyncio.TimeoutError):
-                writer.write(self._publisher.status().body)
-                writer.close()
-                await asyncio.wait_for(writer.wait_closed(), _STATUS_SECONDS)
-        finally:
-            hang_up(writer)

@@ -1,58 +1,136 @@
-"""What scrapes and `status` are served from: rendered when the state changes, and never waited for."""
+"""What scrapes, the page and `status` are served from: made when the state changes, and never waited for."""
 
 import logging
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import msgspec
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
-from gpuwatchd.daemon.http import Reply
+from gpuwatchd.config.serving import ServingSettings
+from gpuwatchd.daemon.http_connection import Reply
 from gpuwatchd.daemon.metrics import CONTENT_TYPE, MetricsRenderer
+from gpuwatchd.daemon.page.document import status_page
+from gpuwatchd.daemon.rocm_names import rocm_families
 from gpuwatchd.daemon.systemd import Notifier
+from gpuwatchd.daemon.textfile import Textfile
+from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
+from gpuwatchd.model.records import Event
 from gpuwatchd.model.status import Status
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.store.database import Store
+from gpuwatchd.store.history import EventFilter
 from gpuwatchd.worker.cases import QUICK_PROBES
 
 logger = logging.getLogger(__name__)
 
 _LEVELS = {"notice": logging.INFO, "warning": logging.WARNING, "critical": logging.ERROR}
+_RECENT_EVENTS = EventFilter(limit=20)
+
+
+@dataclass
+class _Edition:
+    """One state. Few ask for its JSON or its page, so each is made when first wanted."""
+
+    status: Status
+    events: Sequence[Event]
+    metrics: Reply
+    json: Reply | None = None
+    page: tuple[str | None, Reply] | None = None
 
 
 class Publisher:
+    """`metrics`, `status` and `page` take no lock, and need `publish` to have run."""
+
     def __init__(self, store: Store, notifier: Notifier) -> None:
-        self._notifier = notifier
         self.reload_error: str | None = None
         self._store = store
+        self._notifier = notifier
+        self._settings = ServingSettings()
+        self._textfile: Textfile | None = None
         self._renderer = MetricsRenderer()
         self._mutex = threading.Lock()
-        self._status: Status | None = None
-        self._metrics = b""
+        self._edition: _Edition | None = None
+
+    def configure(self, settings: ServingSettings) -> None:
+        if settings.textfile != self._settings.textfile:
+            self.close()
+            self._textfile = Textfile(settings.textfile) if settings.textfile else None
+        self._settings = settings
+
+    def close(self) -> None:
+        if self._textfile:
+            self._textfile.close()
 
     def publish(self, machine: Machine) -> None:
         with self._mutex:
-            store_error = self._store.error
+            store_error, textfile = self._store.error, self._textfile
+            textfile_error = textfile.error if textfile else None
             refused = self.reload_error and f"The old configuration stays in force: {self.reload_error}"
+            notes = [note for note in (refused, store_error, textfile_error) if note]
             with machine.verdict(QUICK_PROBES) as verdict:
-                status = verdict.status(time.time(), [note for note in (refused, store_error) if note])
+                status = verdict.status(time.time(), notes)
                 records, tallies, sample = (
                     verdict.records(),
                     list(verdict.ledger.tallies.values()),
                     verdict.sample,
                 )
             flags = {"reload": self.reload_error is None, "store": store_error is None}
-            self._metrics = self._renderer.render(status, records, tallies, sample, flags)
-            _log_changes(self._status, status)
-            self._status = status
+            metrics = self._renderer.render(status, records, tallies, sample, flags)
+            metrics += generate_latest(_OptionalFamilies(self._settings, status, textfile_error))
+            before = self._edition
+            self._edition = _Edition(status, self._recent_events(), Reply(200, metrics, CONTENT_TYPE))
+            if textfile:
+                textfile.offer(metrics)
             self._notifier.status(_one_line(status, self.reload_error))
+            _log_changes(before.status if before else None, status)
 
     def metrics(self) -> Reply:
-        return Reply(200, self._metrics, CONTENT_TYPE)
+        return self._latest().metrics
 
     def status(self) -> Reply:
-        return Reply(200, msgspec.json.encode(self._status) + b"\n", "application/json")
+        edition = self._latest()
+        edition.json = edition.json or Reply(
+            200, msgspec.json.encode(edition.status) + b"\n", "application/json"
+        )
+        return edition.json
+
+    def page(self, problem: str | None) -> Reply:
+        edition = self._latest()
+        if edition.page is None or edition.page[0] != problem:
+            edition.page = problem, status_page(edition.status, edition.events, problem)
+        return edition.page[1]
+
+    def _latest(self) -> _Edition:
+        assert self._edition is not None
+        return self._edition
+
+    def _recent_events(self) -> Sequence[Event]:
+        try:
+            return self._store.events(_RECENT_EVENTS)
+        except UsageError:
+            # A database in trouble must not hold back the verdict.
+            return self._edition.events if self._edition else ()
+
+
+@dataclass(frozen=True)
+class _OptionalFamilies(Collector):
+    settings: ServingSettings
+    status: Status
+    textfile_error: str | None
+
+    def collect(self) -> Iterator[Metric]:
+        if self.settings.textfile:
+            meaning = "0 if the last write of the file for node_exporter failed."
+            yield GaugeMetricFamily("gpuwatchd_textfile_success", meaning, self.textfile_error is None)
+        if self.settings.amd_rocm_names != "off":
+            yield from rocm_families(self.status, self.settings.amd_rocm_names)
 
 
 def _one_line(status: Status, reload_error: str | None) -> str:

@@ -7,6 +7,7 @@ import tomli_w
 from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.config.loader import load_configuration
+from gpuwatchd.daemon.access import load_access
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.preflight import check_configuration
 
@@ -14,6 +15,7 @@ from gpuwatchd.rounds.preflight import check_configuration
 def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     check_configuration(configuration)
+    load_access(configuration.settings.serving)
     settings = msgspec.to_builtins(configuration.settings, enc_hook=str)
     if arguments.json:
         print_json(file=configuration.file, **settings)
