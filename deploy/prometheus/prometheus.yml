@@ -20,5 +20,5 @@ scrape_configs:
     metric_relabel_configs:
       # Drops the timings and error ratios of the correctness cases: most of the series, and no rule reads them.
       - source_labels: [__name__, case]
-        regex: '.*;|.*;throughput-.*|gpuwatchd_(probe_bytes_per_second|baseline_.*|comparison_.*);.*'
+        regex: '.*;|.*;.*throughput-.*|gpuwatchd_(probe_bytes_per_second|baseline_.*|comparison_.*);.*'
         action: keep

@@ -259,8 +259,8 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: '{{ $labels.instance }} GPU {{ $labels.gpu }}: slower than its peers, at {{ $value | humanizePercentage }} of their median'
-          description: Its peers are the fleet's {{ $labels.name }} cards with the same torch, timed on the same case and shape.
+          summary: '{{ $labels.instance }} GPU {{ $labels.gpu }}: slow, at {{ $value | humanizePercentage }} of the median {{ $labels.name }}'
+          description: It lags behind the fleet's identical cards with the same torch, timed on the same case and shape.
           runbook_url: docs/alerts.md#gpuwatchdgpuslowerthanpeers
 
       - alert: GpuwatchdStackDrift

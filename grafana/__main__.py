@@ -1,0 +1,5 @@
+from grafana.files import generated
+
+for path, text in generated().items():
+    path.write_text(text)
+    print(path)
