@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
+from gpuwatchd.config.mistakes import explain_mistake
 from gpuwatchd.config.section import Section
 from gpuwatchd.config.toml_file import read_toml
 from gpuwatchd.model.errors import UsageError
@@ -69,9 +70,9 @@ def _read_file(path: Path) -> Iterator[Rule]:
         try:
             yield msgspec.convert(file.defaults | table, Rule)
         except msgspec.ValidationError as error:
-            fault = str(error).replace("`$.", "`").replace("Object", "it").replace("field", "key")
-            raise bad_rule(path, table.get("id", number), f"{fault}; docs/rules.md lists the keys") from None
+            name = table["id"] if isinstance(table.get("id"), str) else number
+            raise bad_rule(path, name, explain_mistake(str(error), Rule)) from None
 
 
 def bad_rule(path: Path, name: object, fault: str) -> UsageError:
-    return UsageError(printable(f"{path}, rule {name!r}: {fault}"))
+    return UsageError(printable(f"{path}, rule {name!r:.80}: {fault}"))

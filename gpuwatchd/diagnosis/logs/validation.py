@@ -14,6 +14,9 @@ from gpuwatchd.diagnosis.logs.rules import Rule, bad_rule, read_rules
 from gpuwatchd.model.findings import Blame
 
 _SHORTEST_KEYWORD = 3
+_LONGEST_PATTERN = 10_000
+# Finding the keywords recurses into each group.
+_MOST_GROUPS = 200
 
 
 def checked_rules(folder: Path) -> list[Rule]:
@@ -51,7 +54,9 @@ def _pattern_faults(rule: Rule) -> Iterator[str]:
         yield "patterns is empty; give at least one"
     others = (pattern for pattern in (rule.unless, rule.after, rule.detail) if pattern is not None)
     for pattern in (*rule.patterns, *others):
-        if error := syntax_error(pattern):
+        if len(pattern) > _LONGEST_PATTERN or pattern.count("(") > _MOST_GROUPS:
+            yield f"{pattern!r:.60} has over {_LONGEST_PATTERN} characters or {_MOST_GROUPS} groups; split it"
+        elif error := syntax_error(pattern):
             yield f"{pattern!r} is not an RE2 pattern ({error}); RE2 has no look-around or back-references"
         elif compiled(pattern).search(b""):
             yield f"{pattern!r} matches empty text; make it more specific"
@@ -65,4 +70,5 @@ def _pattern_faults(rule: Rule) -> Iterator[str]:
 def _sample_faults(rule: Rule) -> Iterator[str]:
     before, _, line = normalise(rule.sample.strip().encode()).rpartition(b"\n")
     if not Matcher([rule]).hits(line, before):
-        yield "it does not match its own sample; correct the patterns, `unless`, `after` or the sample"
+        hint = "" if line.isascii() else r" (`\w` and `.` match one ASCII character; `\S+` matches any word)"
+        yield f"it does not match its own sample; correct the patterns, `unless`, `after` or the sample{hint}"
