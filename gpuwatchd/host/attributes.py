@@ -56,8 +56,11 @@ def label(text: str | None) -> str | None:
 
 
 def parse_int(text: str | None, base: int = 10) -> int | None:
+    # `int` also takes "1_0" and the digits of other scripts, which no driver writes.
+    if text is None or "_" in text or not text.isascii():
+        return None
     try:
-        return None if text is None else measured(int(text, base))
+        return measured(int(text, base))
     except ValueError:
         return None
 

@@ -9,6 +9,8 @@ from gpuwatchd.host.sampler.pcie import valid_width
 from gpuwatchd.model.telemetry import Link, PcieLink
 
 _JOULES_PER_COUNT = 2.0**-16
+# The firmware of Radeon cards and the MI100 counts energy in 32 bits, which last four minutes at 270 W.
+_ENERGY_WRAP = 2**32
 _THROTTLE_BITS = {"power_cap": 0xFF, "current_limit": 0xFF << 16, "thermal": 0xFFFF << 32}
 # The counters of time spent throttled: PROCHOT, power, then the heat of socket, regulators and memory.
 _RESIDENCY_REASONS = ("hardware_thermal", "power_cap", "thermal", "thermal", "thermal")
@@ -46,7 +48,8 @@ class GpuMetricsReader:
     """For one card."""
 
     def __init__(self) -> None:
-        self._residencies: dict[str, int] = {}
+        self._residencies: list[int | None] = [None] * len(_RESIDENCY_REASONS)
+        self._last_energy = self._carried_energy = 0
 
     def read(self, device: str) -> GpuMetrics:
         try:
@@ -59,7 +62,7 @@ class GpuMetricsReader:
         table = table[: int.from_bytes(table[:2], "little")]
         energy, speed = _field(table, offsets.energy, 8), _field(table, offsets.link_width + 2, 2)
         return GpuMetrics(
-            energy_joules=energy * _JOULES_PER_COUNT if energy else None,
+            energy_joules=self._unwrapped(energy) * _JOULES_PER_COUNT if energy else None,
             pcie=PcieLink(
                 width=valid_width(_field(table, offsets.link_width, 2)),
                 # In tenths of a GT/s. Anything slower than the first generation is not a speed.
@@ -69,16 +72,25 @@ class GpuMetricsReader:
             xgmi_links=() if offsets.xgmi_status is None else _xgmi_links(table, offsets.xgmi_status),
         )
 
+    def _unwrapped(self, energy: int) -> int:
+        if energy < self._last_energy:
+            wrapped = energy + _ENERGY_WRAP // 2 < self._last_energy < _ENERGY_WRAP
+            self._carried_energy = self._carried_energy + _ENERGY_WRAP if wrapped else 0
+        self._last_energy = energy
+        return self._carried_energy + energy
+
     def _throttle_reasons(self, table: bytes, offsets: _Offsets) -> dict[str, bool]:
         if offsets.residencies is None:
             mask = _field(table, offsets.throttle, 8)
             return {} if mask is None else {name: bool(mask & bits) for name, bits in _THROTTLE_BITS.items()}
-        totals: dict[str, int] = {}
-        for position, reason in enumerate(_RESIDENCY_REASONS):
-            if (count := _field(table, offsets.residencies + 4 * position, 4)) is not None:
-                totals[reason] = totals.get(reason, 0) + count
-        before, self._residencies = self._residencies, totals
-        return {reason: total > before[reason] for reason, total in totals.items() if reason in before}
+        counts = [_field(table, offsets.residencies + 4 * each, 4) for each in range(len(_RESIDENCY_REASONS))]
+        earlier, self._residencies = self._residencies, counts
+        reasons: dict[str, bool] = {}
+        # Each on its own: in a sum, a counter that appears or wraps would pass for throttling, or hide it.
+        for reason, before, now in zip(_RESIDENCY_REASONS, earlier, counts, strict=True):
+            if before is not None and now is not None:
+                reasons[reason] = reasons.get(reason, False) or now > before
+        return reasons
 
 
 def _xgmi_links(table: bytes, offset: int) -> tuple[Link, ...]:
