@@ -1,12 +1,16 @@
 """A worker's messages, checked: it runs other people's code, which may be broken."""
 
-from typing import Any, Literal
+import re
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from gpuwatchd.model.environment import OpenedDevice, Software
 from gpuwatchd.model.results import Mismatch
+
+# JSON sets no bound, and what is stored or exported must fit a database's integer and a float.
+_Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -14,7 +18,7 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="kind"):
 
 
 class Forked(Message, frozen=True, tag="forked"):
-    pid: int
+    pid: _Count
 
 
 class NoTorch(Message, frozen=True, tag="no_torch"):
@@ -55,14 +59,14 @@ class Finished(Message, frozen=True, tag="result"):
     seconds: float | None = None
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
-    peak_memory_bytes: int | None = None
+    peak_memory_bytes: _Count | None = None
     device_seconds: float | None = None
     tensor: str | None = None
     error: float | None = None
     error_bound: float | None = None
     error_ratio: float | None = None
     mismatch: Mismatch | None = None
-    shape: dict[str, int] = {}
+    shape: dict[str, _Count] = {}
     backend: str | None = None
 
 
@@ -78,11 +82,14 @@ class Exited(Message, frozen=True, tag="exit"):
 _DECODER = msgspec.json.Decoder(
     Forked | NoTorch | Facts | Inspected | Ready | Failed | Started | Finished | Done | Exited
 )
+_ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f][0-9a-f]{2}))")
 
 
 def decode(body: bytes) -> Message | None:
+    # A path or variable that is not UTF-8 reaches JSON as a lone surrogate, which must not cost the message.
+    body = _ESCAPE.sub(lambda escape: b"?" if escape["lone"] else escape[0], body)
     try:
         message: Message = _DECODER.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     return message
