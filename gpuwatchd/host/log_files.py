@@ -16,9 +16,18 @@ from gpuwatchd.model.text import printable
 STANDARD_INPUT = "-"
 _CHUNK_BYTES = 256 << 10
 _HEAD_BYTES = 512
+_PACKED_TWICE = "is compressed twice; decompress it once first"
 # Searching these as text would find nothing, which would read as good news.
 _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "is compressed with zstd; pipe `zstdcat` of it to standard input",
+    b"\x04\x22\x4d\x18": "is compressed with lz4; pipe `lz4cat` of it to standard input",
+    b"\x1f\x9d": "is compressed with compress; pipe `zcat` of it to standard input",
+    b"\x5d\0\0": "is compressed with lzma; pipe `xzcat` of it to standard input",
+    b"\x1f\x8b": _PACKED_TWICE,
+    b"\xfd7zXZ\0": _PACKED_TWICE,
+    b"7z\xbc\xaf\x27\x1c": "is a 7-Zip archive; extract the log",
+    b"Rar!\x1a\x07": "is a RAR archive; extract the log",
+    b"\xd0\xcf\x11\xe0": "is an office document; save the log as text",
     b"PK\x03\x04": "is a zip archive or an office document; extract the log or save it as text",
     b"%PDF-": "is a PDF; save the log as text",
     b"\x89PNG\r\n": "is an image; give the log as text",
@@ -40,9 +49,8 @@ def _chunks(path: str, name: str) -> Iterator[bytes]:
         with _opened(path) as file:
             stream = _decompressed(file)
             chunk = stream.read(_CHUNK_BYTES)
-            for signature, problem in _NOT_TEXT.items():
-                if chunk.startswith(signature):
-                    raise UsageError(f"{name} {problem}")
+            if problem := _why_not_text(chunk):
+                raise UsageError(f"{name} {problem}")
             while chunk:
                 yield chunk
                 chunk = stream.read(_CHUNK_BYTES)
@@ -55,6 +63,16 @@ def _chunks(path: str, name: str) -> Iterator[bytes]:
             f"{name} is compressed but damaged or cut short; copy it again, "
             "or pipe what can be decompressed to standard input"
         ) from None
+
+
+def _why_not_text(head: bytes) -> str | None:
+    if _is_bzip2(head):
+        return _PACKED_TWICE
+    return next((problem for signature, problem in _NOT_TEXT.items() if head.startswith(signature)), None)
+
+
+def _is_bzip2(head: bytes) -> bool:
+    return head.startswith(b"BZh") and head[4:10] == b"1AY&SY"
 
 
 def _opened(path: str) -> AbstractContextManager[BinaryIO]:
@@ -72,7 +90,7 @@ def _decompressed(file: BinaryIO) -> io.BufferedIOBase:
         return gzip.GzipFile(fileobj=cast(BinaryIO, stream))
     if head.startswith(b"\xfd7zXZ\0"):
         return lzma.LZMAFile(cast(BinaryIO, stream))
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+    if _is_bzip2(head):
         return bz2.BZ2File(cast(BinaryIO, stream))
     return stream
 

@@ -31,8 +31,14 @@ def test_compression_is_known_by_content_in_files_and_on_standard_input(tmp_path
         (b"\x1f\x8b" + TEXT, "damaged"),
         (b"\x28\xb5\x2f\xfd" + TEXT, "zstdcat"),
         (gzip.compress(b"\x7fELF" + TEXT), "core dump"),
+        (gzip.compress(gzip.compress(TEXT)), "compressed twice"),
+        (gzip.compress(bz2.compress(TEXT)), "compressed twice"),
+        (lzma.compress(TEXT, lzma.FORMAT_ALONE), "xzcat"),
+        (b"\x04\x22\x4d\x18" + TEXT, "lz4cat"),
+        (b"7z\xbc\xaf\x27\x1c" + TEXT, "7-Zip"),
+        (b"Rar!\x1a\x07" + TEXT, "RAR"),
     ],
-    ids=["cut", "damaged", "zstd", "core"],
+    ids=["cut", "damaged", "zstd", "core", "twice", "bzip2 in gzip", "lzma", "lz4", "7z", "rar"],
 )
 def test_what_cannot_be_read_as_text_is_refused(tmp_path, data, message):
     (tmp_path / "log").write_bytes(data)

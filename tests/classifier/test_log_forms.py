@@ -2,10 +2,12 @@
 
 import json
 import tracemalloc
+from unittest import mock
 
 import pytest
 
 from gpuwatchd.diagnosis.logs.decoding import BLOCK_BYTES, LINE_BYTES
+from gpuwatchd.diagnosis.logs.matcher import Matcher
 
 ERROR = "Assertion `t >= 0 && t < n_classes` failed."
 LOG = f"starting\nstep 1\n{ERROR}\ndone\n"
@@ -111,6 +113,17 @@ def test_a_storm_is_counted_exactly_and_hides_nothing(explain):
 def test_line_numbers_hold_through_a_storm_of_docker_lines(explain):
     log = docker_json("CUDA error: device-side assert triggered\n" * 20_000 + ERROR + "\n")
     assert explain(log).root.places == ("job.log:20001",)
+
+
+def test_a_storm_of_short_errors_is_not_rejoined_line_by_line(explain):
+    storm = "".join(f"{rank:04}: CUDA error: device-side assert triggered\n" for rank in range(1000))
+    with mock.patch.object(Matcher, "hits", autospec=True, side_effect=Matcher.hits) as hits:
+        findings = explain(storm + "\nthe kernel made an illegal\nmemory access\n" * 20).findings
+    assert {found.cause: found.count for found in findings} == {
+        "device_assert": 1000,
+        "illegal_memory_access": 20,
+    }
+    assert hits.call_count < 500
 
 
 def test_invented_addresses_cannot_grow_the_report_without_bound(explain):

@@ -41,6 +41,13 @@ def test_several_files_are_one_job_and_the_proof_is_placed(lab):
     assert "\x1b" not in text
 
 
+def test_an_empty_log_is_called_so(lab):
+    (lab.folder / "empty.log").touch()
+    (lab.folder / "quiet.log").write_text("step 1\n")
+    said = lab.run("explain", lab.folder / "empty.log", lab.folder / "quiet.log").stderr
+    assert said == f"gpuwatchd: {lab.folder / 'empty.log'} is empty\n"
+
+
 def test_a_sites_rule_is_used(lab):
     (lab.folder / "rules").mkdir()
     (lab.folder / "rules/site.toml").write_text(

@@ -1,5 +1,6 @@
 import argparse
 import sys
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -26,8 +27,9 @@ def execute(arguments: argparse.Namespace) -> int:
     # A log may come from any machine, so this one's bus is only trusted when the log is said to be from here.
     from_here = arguments.probe or arguments.sysroot
     paths = pci_paths(BusScanner(configuration.settings.sysroot.rstrip("/")).scan()) if from_here else None
+    logs = read_logs(arguments.files or [STANDARD_INPUT])
     diagnosis = Classifier(configuration.rules_dir).explain(
-        read_logs(arguments.files or [STANDARD_INPUT]), gpu_paths=paths or None
+        ((name, _noting_emptiness(name, chunks)) for name, chunks in logs), gpu_paths=paths or None
     )
     if not arguments.probe:
         _present(diagnosis, arguments.json)
@@ -41,6 +43,15 @@ def execute(arguments: argparse.Namespace) -> int:
     if not arguments.json:
         print_trial(trial)
     return _exit_status([*([diagnosis.root] if diagnosis.root else []), *trial.failures])
+
+
+def _noting_emptiness(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """A failed copy, or a `dmesg` that was refused, would otherwise read as good news."""
+    first = next(chunks, b"")
+    if not first:
+        print(f"gpuwatchd: {name} is empty", file=sys.stderr)
+    yield first
+    yield from chunks
 
 
 def _sharpened(diagnosis: Diagnosis, failures: tuple[Finding, ...]) -> Diagnosis:

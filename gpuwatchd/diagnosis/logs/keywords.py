@@ -17,6 +17,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 _REPEAT = re.compile(r"[?*+]|\{\d")
+# A repeat after one of these applies to what came before it.
+_UNSEEN = re.compile(r"\(\?[imsU-]*\)|\\Q\\E")
 _NOTHING = frozenset({""})
 _MOST_SPELLINGS = 32
 # Longer keywords tell lines apart no better, and only enlarge the automaton.
@@ -32,7 +34,8 @@ class _Texts(NamedTuple):
 
 def keywords(pattern: str) -> frozenset[str]:
     """Return lower-case texts, one of which is in every match of a valid pattern. One may be empty."""
-    spellings = _alternatives(deque(_TOKEN.findall(pattern))).spellings
+    tokens = deque(token for token in _TOKEN.findall(pattern) if not _UNSEEN.fullmatch(token))
+    spellings = _alternatives(tokens).spellings
     return frozenset(text[-_LONGEST:] for text in spellings)
 
 
@@ -59,7 +62,7 @@ def _sequence(tokens: deque[str]) -> _Texts:
 
 def _item(tokens: deque[str]) -> _Texts:
     token = tokens.popleft()
-    if token in ("^", "$", r"\b") or (token.startswith("(") and token.endswith(")")):
+    if token in ("^", "$", r"\b"):
         return _Texts(_NOTHING, exact=True)
     if token.startswith("("):
         return _alternatives(tokens)
@@ -75,5 +78,5 @@ def _repeated(item: _Texts, tokens: deque[str]) -> _Texts:
         return item
     repeat = tokens.popleft()
     if repeat.startswith("?") and item.exact:
-        return _Texts(item.spellings | _NOTHING, exact=True)
-    return _Texts(item.spellings if repeat.startswith("+") else _NOTHING, exact=False)
+        return _repeated(_Texts(item.spellings | _NOTHING, exact=True), tokens)
+    return _repeated(_Texts(item.spellings if repeat.startswith("+") else _NOTHING, exact=False), tokens)

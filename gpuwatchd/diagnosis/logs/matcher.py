@@ -12,6 +12,7 @@ from gpuwatchd.diagnosis.logs.addresses import find_address
 from gpuwatchd.diagnosis.logs.keywords import keywords
 from gpuwatchd.diagnosis.logs.patterns import Pattern, any_text, compiled
 from gpuwatchd.diagnosis.logs.rules import Rule
+from gpuwatchd.diagnosis.logs.shapes import shape_of
 
 # How far back a rule's `after` looks.
 CONTEXT_BYTES = 2000
@@ -52,13 +53,14 @@ class Matcher:
         return [self._rules[index] for index in sorted(indexes)]
 
     def hits(self, line: bytes, before: bytes = b"") -> list[Hit]:
-        hits = []
+        hits: list[Hit] = []
         for rule in self.candidates(line):
             match = compiled(*rule.patterns).search(line)
             if not match or not _applies(rule, line, before):
                 continue
             if decoded := xids.decode(rule, line) if rule.code_table else (rule, None):
-                hits.append(Hit(decoded[0], find_address(line)[0], decoded[1], match.span()))
+                address = hits[0].address if hits else find_address(line)[0]
+                hits.append(Hit(decoded[0], address, decoded[1], match.span()))
         # The rules that only say "something failed" add nothing to a line that another explains.
         return [hit for hit in hits if hit.rule.cause != "unclassified"] or hits
 
@@ -69,7 +71,9 @@ class Matcher:
     def decisive_part(self, line: bytes, hits: Sequence[Hit]) -> slice | None:
         """Return the part of `line` whose digits gave `hits`; None if the line is not worth remembering."""
         if hits:
-            edges = [edge for span in (*(hit.span for hit in hits), find_address(line)[1]) for edge in span]
+            # What is no address in this line may be one with other digits.
+            addresses = (find_address(line)[1], find_address(shape_of(line))[1])
+            edges = [edge for span in (*(hit.span for hit in hits), *addresses) for edge in span]
             return slice(min(edges), max(edges))
         found = self._keywords_in(line)
         if not found:

@@ -1,7 +1,6 @@
 """Counting a storm of like lines without matching each one.
 
-Lines have one shape when they differ only in their digits, as in timestamps, thread indices and
-addresses. Two lines of one shape that agree on the part that decided the first are the same message.
+Two lines of one shape that agree on the part that decided the first are the same message.
 """
 
 from collections import Counter
@@ -12,9 +11,9 @@ from operator import getitem
 from typing import cast
 
 from gpuwatchd.diagnosis.logs.patterns import compiled
+from gpuwatchd.diagnosis.logs.shapes import shape_of
 from gpuwatchd.diagnosis.logs.tallies import Tally
 
-_DIGITS_TO_ZERO = bytes.maketrans(b"123456789abcdef", b"0" * 15)
 _MOST_MESSAGES = 2000
 _NOTHING = slice(0)
 _BLANK = (b"", b"")
@@ -40,13 +39,13 @@ class Repeats:
         if len(self._tallies) >= _MOST_MESSAGES:
             self._forget()
         self._contexts |= contexts
-        shape = line.translate(_DIGITS_TO_ZERO)
+        shape = shape_of(line)
         if self._decisive.setdefault(shape, decisive) == decisive:
             self._tallies[shape, line[decisive]] = tallies
 
     def count(self, line: bytes, position: int) -> bool:
         """Count `line` if its message is known, and return whether it was."""
-        shape = line.translate(_DIGITS_TO_ZERO)
+        shape = shape_of(line)
         tallies = self._tallies.get((shape, line[self._decisive.get(shape, _NOTHING)]))
         for tally in tallies or ():
             tally.add(1, position)
@@ -55,7 +54,7 @@ class Repeats:
     def count_and_blank(self, text: bytes, first_position: int) -> tuple[bytes, int]:
         """Count the known messages in `text`. Return it with those lines emptied, and their number."""
         lines = text.split(b"\n")
-        shapes = text.translate(_DIGITS_TO_ZERO).split(b"\n")
+        shapes = shape_of(text).split(b"\n")
         parts = map(getitem, lines, map(self._decisive.get, shapes, repeat(_NOTHING)))
         messages = list(zip(shapes, cast("Iterator[bytes]", parts), strict=True))
         counts = Counter(messages)

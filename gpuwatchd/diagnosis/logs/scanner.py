@@ -1,5 +1,6 @@
 """Running the rules over logs of any size, in bounded memory."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from gpuwatchd.diagnosis.logs.addresses import GpuPaths
@@ -7,11 +8,14 @@ from gpuwatchd.diagnosis.logs.decoding import CONTINUED, OVERLAP, blocks
 from gpuwatchd.diagnosis.logs.matcher import CONTEXT_BYTES, Hit, Matcher
 from gpuwatchd.diagnosis.logs.patterns import compiled
 from gpuwatchd.diagnosis.logs.repeats import Repeats
+from gpuwatchd.diagnosis.logs.shapes import shape_of
 from gpuwatchd.diagnosis.logs.tallies import Tallies, Tally
 from gpuwatchd.diagnosis.logs.wrapping import rejoined
 
 # Rejoining is slow, so it is tried on this much at each end: all of a paste, and the failure in a long log.
 _PASTE_BYTES = 64 << 10
+# A storm of short errors offers thousands of like joins, none of them a wrapped message.
+_JOINS_IN_VAIN = 10
 # With this many repeats in a block, the next is checked for them first.
 _STORM_REPEATS = 256
 
@@ -80,7 +84,10 @@ class Scanner:
         line = raw_line.rstrip(b"\r")
         hits = self._matcher.hits(line, before)
         continued = line.startswith(CONTINUED)
-        if hits and continued:
+        if continued:
+            # The piece before had all of such a match, which spares a second look.
+            hits = [hit for hit in hits if hit.span[1] > OVERLAP or hit.rule.after or hit.rule.code_table]
+        if continued and any(hit.span[0] <= OVERLAP for hit in hits):
             counted = {hit.rule.cause for hit in self._matcher.hits(line[: 1 + OVERLAP], before)}
             hits = [hit for hit in hits if hit.span[0] > OVERLAP or hit.rule.cause not in counted]
         tallies = self._record(hits, line, self._line_number, self._position)
@@ -95,9 +102,12 @@ class Scanner:
         def uncounted(hits: list[Hit], run: range) -> list[Hit]:
             return [hit for hit in hits if not any((hit.rule.id, index) in counted for index in run)]
 
+        in_vain: Counter[bytes] = Counter()
         for run, text in rejoined(lines):
-            if not self._matcher.candidates(text):
+            shape = shape_of(text)
+            if in_vain[shape] >= _JOINS_IN_VAIN or not self._matcher.candidates(text):
                 continue
+            in_vain[shape] += 1
             before = b"\n".join(lines[max(0, run.start - 30) : run.start])
             hits = self._matcher.hits(text, before)
             # A message that starts on a later line is found from there.
@@ -108,6 +118,7 @@ class Scanner:
                 alone = self._matcher.hits(lines[index].rstrip(b"\r"), before + b"\n" + text)
                 counted.update((hit.rule.id, index) for hit in alone)
             if new := uncounted(hits, run):
+                in_vain[shape] = 0
                 counted.update((hit.rule.id, index) for hit in new for index in run)
                 self._record(new, text, first_number + _numbered(lines[: run.start]), position + run.start)
 
