@@ -27,13 +27,18 @@ def read_table(file: str, cards: Iterable[str]) -> dict[str, Any]:
         if not stat.S_ISREG(os.stat(file).st_mode):
             return {**table, "detail": "it is not a regular file"}
         with open(file, "rb") as stream:
-            text = stream.read(_MAX_BYTES).decode(errors="replace")
+            data = stream.read(_MAX_BYTES + 1)
     except (FileNotFoundError, NotADirectoryError):
         if os.path.islink(file):
             return {**table, "state": "dangling", "detail": f"it links to {os.readlink(file)}"}
         return {**table, "state": "missing"}
     except OSError as error:
         return {**table, "detail": error.strerror or str(error)}
+    if len(data) > _MAX_BYTES:
+        # Half of a line could pass for an entry.
+        faults = dict.fromkeys(cards, "it is over the limit of 4 MiB, which no real table comes near")
+        return {**table, "state": "readable", "names": {}, "faults": faults}
+    text = data.decode(errors="replace")
     # libdrm takes the first line that is neither empty nor a comment for the version, whatever it holds.
     rows = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line and line[0] != "#"][1:]
     names, faults = {}, {}
