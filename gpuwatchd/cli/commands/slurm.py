@@ -1,0 +1,121 @@
+import argparse
+import os
+import time
+from collections.abc import Sequence
+
+from gpuwatchd.cli.operator import changing_state
+from gpuwatchd.cli.output import OK, print_json
+from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.config.loader import Configuration, load_configuration
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.records import Hold
+from gpuwatchd.model.text import printable
+from gpuwatchd.rounds.book import Book
+from gpuwatchd.rounds.holds import place_hold, release_hold, wait_until_let_go
+from gpuwatchd.rounds.inventory import remembered_gpus
+from gpuwatchd.slurm.allocation import has_gpus, job_gpus
+from gpuwatchd.slurm.health_check import check_health, daemon_status
+from gpuwatchd.slurm.node import Controller
+from gpuwatchd.slurm.verifying import overdue_gpus, probed_since, wait_for_round
+
+_BY = "slurm"
+# Enough for a worker that has to be killed.
+_LET_GO_SECONDS = 3
+# After a round that an epilog waited for, the daemon leaves the GPUs to the next job for this long.
+_HANDOVER_SECONDS = 15
+
+Report = tuple[str, dict[str, object]]
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    configuration = load_configuration(overrides_of(arguments))
+    hook = {"health-check": _health_check, "prolog": _prolog, "epilog": _epilog}[arguments.hook]
+    if arguments.dry_run and hook is not _health_check:
+        raise UsageError("--dry-run is for health-check alone; drop it")
+    summary, fields = hook(configuration, arguments)
+    if arguments.json:
+        print_json(**fields)
+    elif not arguments.quiet or fields.get("action", "none") != "none" or fields.get("overdue"):
+        print(printable(summary))
+    return OK
+
+
+def _health_check(configuration: Configuration, arguments: argparse.Namespace) -> Report:
+    controller, status = _controller(arguments), daemon_status(configuration)
+    # Recent releases of Slurm say so when the node is in service, and then there is nothing to resume.
+    resume = not arguments.no_resume and os.environ.get("SLURM_NODE_IS_HEALTHY") != "yes"
+    decision = check_health(status, controller, resume=resume, dry_run=arguments.dry_run)
+    done = {"drain": "Drained the node", "resume": "Resumed the node", "none": "No change"}
+    planned = done | {"drain": "Would drain the node", "resume": "Would resume the node"}
+    summary = f"{(planned if arguments.dry_run else done)[decision.action]}: {decision.reason}"
+    return summary, {"health": status.health, "action": decision.action, "reason": decision.reason}
+
+
+def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Report:
+    job = _job()
+    if not (arguments.whole_node or has_gpus(os.environ)):
+        return f"Job {job} has no GPU.", {"holds": []}
+    with changing_state(configuration) as book:
+        known = remembered_gpus(book.ledger)
+    # Outside the transaction, because this asks NVIDIA's driver.
+    gpus = None if arguments.whole_node else job_gpus(known, os.environ, configuration.sysroot)
+    ids = [gpu.id for gpu in gpus] if gpus else None
+    with changing_state(configuration) as book:
+        holds = _hold(book, f"job-{job}", job, ids or [None])
+    wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
+    return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
+
+
+def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Report:
+    job, deadline = _job(), time.monotonic() + arguments.verify_within
+    try:
+        # Before the release, upon which the daemon starts the round and no longer shows that it owes one.
+        status = daemon_status(configuration) if arguments.verify_after else None
+    finally:
+        with changing_state(configuration) as book:
+            released = [hold for hold in book.ledger.holds.values() if hold.name == f"job-{job}"]
+            for hold in released:
+                release_hold(book, hold, "was released", _BY)
+            remaining, since = list(book.ledger.holds.values()), book.now
+    summary = f"Job {job} holds no GPU any more."
+    overdue = sorted(overdue_gpus(status, released, remaining, arguments.verify_after)) if status else []
+    fields: dict[str, object] = {"released": released, "overdue": overdue, "probed": []}
+    if not overdue:
+        return summary, fields
+    wait_for_round(configuration, overdue, since, deadline)
+    status = daemon_status(configuration)
+    # To the daemon this is a job arriving, so a round that it cuts short is skipped and never failed.
+    with changing_state(configuration) as book:
+        _hold(book, f"after-job-{job}", job, overdue, until=book.now + _HANDOVER_SECONDS)
+    fields["probed"] = probed = sorted(probed_since(status, overdue, since))
+    summary += f" Overdue: {', '.join(overdue)}. Probed in time: {', '.join(probed) or 'none'}."
+    if status.health == "failed":
+        # The next job would start before the next health check.
+        decision = check_health(status, _controller(arguments), resume=False, dry_run=False)
+        fields |= {"action": decision.action, "reason": decision.reason}
+        summary += f" Drained the node: {decision.reason}" if decision.action == "drain" else ""
+    wait_until_let_go(configuration.state_dir, overdue, driver=False, timeout=_LET_GO_SECONDS)
+    return summary, fields
+
+
+def _hold(
+    book: Book, name: str, job: str, places: Sequence[str | None], until: float | None = None
+) -> list[Hold]:
+    holds = [
+        Hold(name=name, gpu=gpu, by=_BY, since=book.now, until=until, slurm_job=job, boot_id=book.boot_id)
+        for gpu in places
+    ]
+    for hold in holds:
+        place_hold(book.ledger, hold)
+    return holds
+
+
+def _controller(arguments: argparse.Namespace) -> Controller:
+    return Controller(arguments.scontrol, arguments.node or os.environ.get("SLURMD_NODENAME"))
+
+
+def _job() -> str:
+    job = os.environ.get("SLURM_JOB_ID", "")
+    if not (job.isascii() and job.isdigit() and len(job) <= 20):
+        raise UsageError(f"SLURM_JOB_ID is {job!r:.40} and not a job's number; let slurmd run this hook")
+    return job

@@ -1,0 +1,81 @@
+"""A node as Slurm's controller knows it, through scontrol."""
+
+import os
+import pwd
+import re
+import subprocess
+from dataclasses import dataclass
+
+from gpuwatchd.model.errors import UsageError
+
+_ANSWER_SECONDS = 15
+_STATE = re.compile(r"^   State=(\S+)", re.MULTILINE)
+# scontrol signs a reason's first line, and indents any further ones.
+_REASON = re.compile(r"^   Reason=(.*?)(?: \[([^\s\]]+)@(\d+)\])?$((?:\n {4}.*)*)", re.MULTILINE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    # The base state and the flags, such as IDLE and DRAIN.
+    states: frozenset[str]
+    reason: str = ""
+    # Whether this account set the reason, and its Unix time.
+    own_reason: bool = False
+    reason_time: int = 0
+
+
+def parse_node(text: str, user: str) -> Node:
+    state, reason = _STATE.search(text), _REASON.search(text)
+    if state is None:
+        raise UsageError(f"scontrol's answer gives no state for the node: {text!r:.200}")
+    states = frozenset(state[1].split("+"))
+    if reason is None:
+        return Node(states=states)
+    return Node(
+        states=states,
+        reason=reason[1] + reason[4],
+        own_reason=reason[2] == user,
+        reason_time=int(reason[3] or 0),
+    )
+
+
+class Controller:
+    def __init__(self, scontrol: str, node: str | None) -> None:
+        if not node:
+            raise UsageError("SLURMD_NODENAME is not set; outside slurmd, name the node with --node")
+        # To scontrol, ALL and a range mean many nodes.
+        if not re.fullmatch(r"\w[\w.-]*", node, re.ASCII) or node.upper() == "ALL":
+            raise UsageError(f"{node!r:.60} is not the name of one node; correct --node")
+        self._scontrol = scontrol
+        self._node = node
+
+    def show(self) -> Node:
+        return parse_node(self._ask("show", "node", self._node), pwd.getpwuid(os.getuid()).pw_name)
+
+    def drain(self, reason: str) -> None:
+        self._ask("update", f"nodename={self._node}", "state=drain", f"reason={reason}")
+
+    def undrain(self) -> None:
+        # RESUME would also revive a node that has gone down since `show`, and cancel a reboot.
+        self._ask("update", f"nodename={self._node}", "state=undrain")
+
+    def _ask(self, *words: str) -> str:
+        command = f"`{self._scontrol} {words[0]}`"
+        # SCONTROL_* would change the layout of the answer.
+        variables = {name: value for name, value in os.environ.items() if not name.startswith("SCONTROL_")}
+        try:
+            done = subprocess.run(
+                [self._scontrol, *words],
+                env=variables | {"SLURM_TIME_FORMAT": "%s"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=_ANSWER_SECONDS,
+            )
+        except OSError as error:
+            raise UsageError(f"cannot run {command}: {error.strerror}; say where scontrol is") from None
+        except subprocess.TimeoutExpired:
+            raise UsageError(f"{command} gave no answer within {_ANSWER_SECONDS}s") from None
+        if done.returncode:
+            raise UsageError(f"{command} failed: {done.stderr.strip() or done.stdout.strip():.300}")
+        return done.stdout
