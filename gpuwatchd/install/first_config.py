@@ -40,7 +40,7 @@ def choose_config(
     if not os.path.lexists(target):
         return wanted, []
     present = target.read_bytes()
-    if present == wanted or not (paths or given):
+    if not replace and (present == wanted or not (paths or given)):
         return None, []
     # The unedited example holds nothing of the admin's.
     if replace or present == first_config([]):

@@ -63,7 +63,7 @@ def install(request: Request, say: Callable[[str], None]) -> Outcome:
         changed = switch(changes, docker=wanted[layout.drop_in("docker")] is not None, say=say)
         for path in (target, SYSTEM_UNIT):
             if old := changes.old.get(path):
-                put(path.with_name(f"{path.name}.previous"), old)
+                put(path.with_name(f"{path.name}.previous"), _as_private(old, wanted[path]))
                 notes.append(f"Replaced {path}; the old one is {path.name}.previous beside it.")
         if isinstance(previous := changes.old.get(layout.COMMAND), Link):
             _prune_releases(keep=(command, Path(previous.target)))
@@ -108,6 +108,10 @@ def _config_file(target: Path, data: bytes, source: Path | None) -> File:
     """As private as the file that it comes from or replaces."""
     private = any(path and path.exists() and not path.stat().st_mode & 0o004 for path in (source, target))
     return File(data, 0o640, grp.getgrnam(layout.USER).gr_gid) if private else File(data)
+
+
+def _as_private(old: Entry, new: Entry) -> Entry:
+    return new._replace(data=old.data) if isinstance(old, File) and isinstance(new, File) else old
 
 
 @contextlib.contextmanager

@@ -1,0 +1,41 @@
+---
+- name: Wait for the service, whose start makes the device nodes
+  ansible.builtin.systemd:
+    name: gpuwatchd
+    state: started
+  register: gpuwatchd_started
+  until: gpuwatchd_started is succeeded
+  retries: 10
+  delay: 15
+
+- name: Remove an earlier run's report
+  ansible.builtin.file:
+    path: "{{ gpuwatchd_record }}/report.html"
+    state: absent
+
+- name: Measure again and compare
+  ansible.builtin.command:
+    argv: "{{ [gpuwatchd_command, 'compare', gpuwatchd_before, '--json'] + gpuwatchd_compare_options }}"
+  vars:
+    gpuwatchd_compare_options: "{{ gpuwatchd_probe_options + ['--html', gpuwatchd_record ~ '/report.html'] }}"
+  register: gpuwatchd_comparison
+  changed_when: true
+  failed_when: gpuwatchd_comparison.rc not in [0, 1, 2]
+
+- name: Read the verdict
+  ansible.builtin.set_fact:
+    gpuwatchd_verdict: "{{ (gpuwatchd_comparison.stdout | from_json).verdict }}"
+
+- name: Fetch the report
+  ansible.builtin.fetch:
+    src: "{{ gpuwatchd_record }}/report.html"
+    dest: "{{ gpuwatchd_report_folder }}/{{ inventory_hostname }}.html"
+    flat: true
+
+- name: Stop unless the host is as good as before
+  ansible.builtin.assert:
+    that: gpuwatchd_verdict in gpuwatchd_upgrade_accept | default(['same', 'improved'])
+    success_msg: "{{ inventory_hostname }}: {{ gpuwatchd_verdict }}"
+    fail_msg: >-
+      {{ inventory_hostname }}: {{ gpuwatchd_verdict }}, so no further host is upgraded.
+      See {{ gpuwatchd_report_folder }}/{{ inventory_hostname }}.html
