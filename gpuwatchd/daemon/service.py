@@ -1,13 +1,14 @@
-"""The daemon's working threads under one configuration. A reload replaces the whole service."""
+"""The daemon's working threads under one configuration. A reload replaces the whole service.
+
+Its schedule is kept on the monotonic clock, so that setting the time neither stops rounds nor bunches them.
+"""
 
 import logging
+import random
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import timezone
-
-from apscheduler.schedulers.background import BackgroundScheduler
 
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.due import QuickLevel
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # How soon a pause, another process's check or a kernel message is noticed.
 _GLANCE_SECONDS = 0.5
+_SHORTEST_REST_SECONDS = 0.05
 _JOB_LOG_SECONDS = 2.0
 _STALLED_MARGIN_SECONDS = 60
 _STALL_CHECK_SECONDS = 5
@@ -42,35 +44,22 @@ class Service:
         self._publisher = publisher
         self._quick = QuickLevel(self.machine)
         self._full = FullLevel(self.machine)
-        self._scheduler = BackgroundScheduler(timezone=timezone.utc)
         self.has_published = threading.Event()
         self._stop = threading.Event()
         self._wake_prober = threading.Event()
         self._round_is_due = True
+        self._next_round = self._time_of_next_round()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
         self._next_sample = 0.0
         self._revision: int | None = None
-        self._watched = time.monotonic()
+        self._watched = self._turn_began = time.monotonic()
 
     def start(self) -> None:
-        probes = self.configuration.settings.probes
-        self._scheduler.add_job(
-            self._schedule_round,
-            "interval",
-            seconds=float(probes.interval),
-            jitter=probes.interval * probes.jitter or None,
-            coalesce=True,
-            misfire_grace_time=None,
-        )
-        # A verdict must go stale even if the loop that would renew it is stuck.
-        self._scheduler.add_job(
-            self._publish_if_stalled, "interval", seconds=_STALL_CHECK_SECONDS, misfire_grace_time=None
-        )
-        self._scheduler.start()
         self._threads = [
-            self._loop("watch", self._watch, lambda: self._stop.wait(self._until_next_glance())),
+            self._loop("watch", self._watch, self._rest),
             self._loop("probe", self._probe, lambda: None),
+            self._loop("stall", self._publish_if_stalled, lambda: self._stop.wait(_STALL_CHECK_SECONDS)),
         ]
         if patterns := self.configuration.settings.logs.jobs:
             # Not joined when stopping: a dead file server can block it for ever.
@@ -79,8 +68,6 @@ class Service:
     def stop(self) -> None:
         self._stop.set()
         self._wake_prober.set()
-        if self._scheduler.running:
-            self._scheduler.shutdown(wait=False)
         self.machine.close()
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
@@ -98,12 +85,16 @@ class Service:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
 
-    def _schedule_round(self) -> None:
-        self._round_is_due = True
-        self._wake_prober.set()
+    def _time_of_next_round(self) -> float:
+        probes = self.configuration.settings.probes
+        return time.monotonic() + probes.interval * (1 + random.uniform(0, probes.jitter))
 
-    def _until_next_glance(self) -> float:
-        return min(_GLANCE_SECONDS, float(self.configuration.settings.telemetry.interval))
+    def _rest(self) -> None:
+        now = time.monotonic()
+        glance = min(_GLANCE_SECONDS, float(self.configuration.settings.telemetry.interval))
+        wake = min(self._turn_began + glance, self._next_round)
+        # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
+        time.sleep(max(_SHORTEST_REST_SECONDS, wake - now))
 
     def _loop(self, name: str, step: Callable[[], None], rest: Callable[[], object]) -> threading.Thread:
         def repeat() -> None:
@@ -126,6 +117,10 @@ class Service:
             self._failing.discard(name)
 
     def _watch(self) -> None:
+        self._turn_began = time.monotonic()
+        if self._turn_began >= self._next_round:
+            self._round_is_due, self._next_round = True, self._time_of_next_round()
+            self._wake_prober.set()
         try:
             self._glance()
         finally:
@@ -134,10 +129,11 @@ class Service:
 
     def _glance(self) -> None:
         revision = self._store.revision
-        if time.monotonic() >= self._next_sample or revision != self._revision:
+        if self._turn_began >= self._next_sample or revision != self._revision:
             self._revision = revision
-            self._next_sample = time.monotonic() + self.configuration.settings.telemetry.interval
+            self._next_sample = self._turn_began + self.configuration.settings.telemetry.interval
             try:
+                self._store.examine()
                 self.machine.observe(with_xid_events=True)
             finally:
                 self._publish()
@@ -183,10 +179,11 @@ class Service:
 
         while not self._stop.is_set():
             self._guarded("job log", poll)
-            self._stop.wait(_JOB_LOG_SECONDS)
+            time.sleep(_JOB_LOG_SECONDS)
         watch.close()
 
     def _publish_if_stalled(self) -> None:
+        """A verdict must go stale even if the loop that would renew it is stuck."""
         if time.monotonic() - self._watched > _STALL_CHECK_SECONDS:
             self._publish()
 

@@ -50,7 +50,7 @@ def is_excluded(gpu: Gpu, exclude: Collection[str]) -> bool:
 
 def settle(gpus: Iterable[Gpu], known: Mapping[str, Gpu], exclude: Collection[str]) -> tuple[Gpu, ...]:
     """Sort `gpus`, name those that cannot name themselves just now, and mark those that are not ours."""
-    listed = [_recall(gpu, known.get(gpu.id)) for gpu in sorted(gpus, key=listing_order)]
+    listed = [recall(gpu, known.get(gpu.id)) for gpu in sorted(gpus, key=listing_order)]
     beside_discrete = not all(map(_is_integrated, listed))
     settled: dict[str, Gpu] = {}
     for gpu in listed:
@@ -76,7 +76,8 @@ def _bus_state(function: PciFunction) -> tuple[GpuState, str]:
     return "unreadable", f"bound to {function.driver}, which could not be asked"
 
 
-def _recall(gpu: Gpu, before: Gpu | None) -> Gpu:
+def recall(gpu: Gpu, before: Gpu | None) -> Gpu:
+    """A GPU that is asleep or without a driver cannot say who it is."""
     if before is None or before.pci_device_id != gpu.pci_device_id:
         return gpu
     if has_generic_name(gpu):

@@ -67,7 +67,7 @@ class SamplerProcess:
             self._waiting[number] = mailbox
             self._changed.notify()
         try:
-            body = mailbox.get(timeout=timeout)
+            body = _collect(mailbox, time.monotonic() + timeout)
             if body is None:
                 raise SamplerGone(self.failure)
             return msgspec.json.decode(body, type=kind)
@@ -123,6 +123,16 @@ class SamplerProcess:
             self.failure = self.failure or reason
             for mailbox in self._waiting.values():
                 mailbox.put(None)
+
+
+def _collect(mailbox: queue.SimpleQueue[T], deadline: float) -> T:
+    while True:
+        try:
+            return mailbox.get(timeout=max(0.0, deadline - time.monotonic()))
+        except queue.Empty:
+            # On Python 3.10 a step of the wall clock ends the wait early.
+            if time.monotonic() >= deadline:
+                raise
 
 
 def _last_words(child: Child) -> str:

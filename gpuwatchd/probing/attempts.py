@@ -20,6 +20,10 @@ from gpuwatchd.worker.cases import COMPILE, QUICK_PROBES, Case
 
 _OUTPUT_LINES = 30
 _OUTPUT_LINE_CHARACTERS = 400
+_KILLED_ADVICE = (
+    "This says nothing against the GPU. Look in `journalctl -k` for the OOM killer or a kernel oops, at "
+    "gpuwatchd's memory limit, and for a script that kills stray GPU processes, such as a scheduler's epilog."
+)
 
 
 @dataclass(frozen=True)
@@ -135,7 +139,16 @@ class AttemptReader:
             on_gpu=run.software is not None and (bool(run.survivors) or not may_be_slow),
             cause=death.cause,
         )
-        if compiles and diagnosis.cause in ("unclassified", "crashed"):
+        if death.killed:
+            # Whatever it had printed, and whichever GPU it was on.
+            diagnosis = finding(
+                "crashed",
+                blame="host",
+                summary=f"{message}: something on this host killed it",
+                evidence=diagnosis.evidence,
+                advice=_KILLED_ADVICE,
+            )
+        elif compiles and diagnosis.cause in ("unclassified", "crashed"):
             diagnosis = finding(
                 "kernel_compile_failed", summary=diagnosis.summary, evidence=diagnosis.evidence
             )

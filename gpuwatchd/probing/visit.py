@@ -15,10 +15,16 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import ALL_CASES, Result, Visit
 from gpuwatchd.probing.attempts import Attempt, AttemptReader
 from gpuwatchd.probing.courtesy import CANNOT_TELL
+from gpuwatchd.probing.installation import CHANGED, installation_stamp, versions_of
 from gpuwatchd.probing.toll import Toll
 from gpuwatchd.probing.worker_run import Death, Observer, WorkerRun, run_worker
 from gpuwatchd.process.survivors import Survivor
 from gpuwatchd.worker.cases import Case
+
+
+class StampedVisit(Visit, frozen=True, kw_only=True):
+    # Of the environment's files, which stayed the same throughout.
+    installation: str
 
 
 def skipped_visit(gpu: Gpu, environment: Environment, probes: Sequence[str], reason: str) -> Visit:
@@ -56,7 +62,7 @@ class Visitor:
         peers: Sequence[Gpu] = (),
     ) -> None:
         self.survivors: list[Survivor] = []
-        self._started = time.time()
+        self._began = time.monotonic()
         self._reader = reader
         self._settings = settings
         self._observer = observer
@@ -74,21 +80,27 @@ class Visitor:
         self._software: Software | None = None
         self._device: OpenedDevice | None = None
         self._has_torch = True
-        self._wedged = self._started_worker = False
+        self._wedged = self._started_worker = self._software_changed = False
 
     def visit(self, cases: Sequence[Case], excused: Mapping[str, str]) -> Visit:
         """Run `cases`, but for those whose key `excused` maps to a reason."""
         for case in cases:
             if case.key in excused:
                 self._skip(case, excused[case.key])
-        interruption = None
+        reader, interruption = self._reader, None
+        installation = installation_stamp(reader.environment)
         while (
             pending := [case for case in cases if case.key not in self._settled]
         ) and not self._failed_start:
             interruption = interruption or self._observer.interruption() or self._run_worker(pending)
             if interruption:
                 break
-        return self._conclude(cases, interruption)
+        changed = self._software_changed or installation_stamp(reader.environment) != installation
+        if changed and not self.survivors:
+            probes = list(dict.fromkeys(case.probe for case in cases))
+            called_off = skipped_visit(reader.gpu, reader.environment, probes, interruption or CHANGED)
+            return replace(called_off, started_worker=self._started_worker)
+        return self._conclude(cases, interruption, installation)
 
     def _run_worker(self, pending: list[Case]) -> str | None:
         reader = self._reader
@@ -129,6 +141,7 @@ class Visitor:
     def _note_facts(self, run: WorkerRun) -> None:
         self._started_worker = True
         self.survivors += run.survivors
+        self._software_changed |= len({versions_of(self._software), versions_of(run.software)} - {None}) > 1
         self._software = run.software or self._software
         self._device = run.device or self._device
         self._inspection = self._inspection or run.inspection
@@ -178,7 +191,7 @@ class Visitor:
     def _skip(self, case: Case, reason: str) -> None:
         self._settled[case.key] = Attempt(replace(self._reader.blank(case), message=reason), case)
 
-    def _conclude(self, cases: Sequence[Case], interruption: str | None) -> Visit:
+    def _conclude(self, cases: Sequence[Case], interruption: str | None, installation: str) -> Visit:
         reader = self._reader
         unreached = list(dict.fromkeys(case.probe for case in cases if case.key not in self._settled))
         for first in self._unconfirmed.values():
@@ -196,11 +209,14 @@ class Visitor:
                 diagnoses[results[-1].key] = self._failed_start.diagnosis
             else:
                 results.append(_skipped_probe(reader.gpu, reader.environment, probe, interruption or ""))
-        return Visit(
+        finished = time.time()
+        return StampedVisit(
+            installation=installation,
             gpu=reader.gpu,
             environment=reader.environment,
-            started=self._started,
-            finished=time.time(),
+            # By the clock as it is now, which may have been set meanwhile.
+            started=finished - (time.monotonic() - self._began),
+            finished=finished,
             results=tuple(results),
             software=self._software,
             device=self._device,

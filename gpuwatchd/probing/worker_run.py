@@ -13,6 +13,7 @@ from gpuwatchd.model.environment import Environment, OpenedDevice, Software
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.probing import messages
+from gpuwatchd.probing.installation import CHANGED, installation_stamp
 from gpuwatchd.probing.interpreter import check_startable, process_variables, switch_to
 from gpuwatchd.probing.payload import BOOTSTRAP, payload
 from gpuwatchd.probing.pinning import target, visibility_variables
@@ -24,6 +25,9 @@ from gpuwatchd.worker.protocol import message_in
 _POLL_SECONDS = 0.05
 # Time for a container to be removed after its worker has gone.
 _WRAPPER_EXIT_SECONDS = 5.0
+_SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM)
+# A shell or a container's client adds this to the signal that its child died of.
+_SIGNAL_STATUS = 128
 
 
 class Observer(Protocol):
@@ -44,6 +48,8 @@ class Death:
     message: str
     traceback: str = ""
     cause: str | None = None
+    # By a signal that no fault of a GPU or a library raises.
+    killed: bool = False
 
 
 @dataclass
@@ -76,6 +82,7 @@ def run_worker(
     """`peers` are further GPUs of the same vendor that the worker sees, after `gpu`."""
     tag = f"{observer.tag}-{secrets.token_hex(6)}"
     variables = environment.variables | visibility_variables(gpu, *peers)
+    installation = installation_stamp(environment)
     try:
         check_startable(environment)
         # Also set outside, for an interpreter that imports torch as it starts.
@@ -100,7 +107,11 @@ def run_worker(
         supervisor.follow()
     finally:
         supervisor.finish()
-    return supervisor.run
+    run = supervisor.run
+    # A worker that loaded half of one torch and half of another speaks for neither, nor for its GPU.
+    if not run.survivors and installation_stamp(environment) != installation:
+        return WorkerRun(interruption=run.interruption or CHANGED)
+    return run
 
 
 class _Supervisor:
@@ -142,16 +153,18 @@ class _Supervisor:
             run.death = self._unannounced_end()
 
     def _read(self, timeout: float) -> None:
+        stray = []
         for line in self._child.read_lines(timeout):
             body = message_in(line, self._tag)
             message = messages.decode(body) if body else None
             if message is None:
-                self._child.output.add(line + b"\n")
+                stray.append(line + b"\n")
             # Whatever still arrives once a deadline has passed must not move the blame to another case.
             elif self.run.death is None or isinstance(message, messages.Exited):
                 self._note(message)
                 self._move_deadline(message)
                 self._observer.heard(message)
+        self._child.output.add(b"".join(stray))
 
     def _note(self, message: messages.Message) -> None:
         run = self.run
@@ -195,11 +208,14 @@ class _Supervisor:
     def _unannounced_end(self) -> Death:
         status = self._child.returncode if self._exit_status is None else self._exit_status
         if status is not None and status < 0:
-            return Death("crash", f"the worker died of {_signal_name(-status)}")
+            return Death(
+                "crash", f"the worker died of {_signal_name(-status)}", killed=-status in _SENT_SIGNALS
+            )
         if not self._forked:
             return Death("error", f"the environment ended with status {status} before a worker started")
         outcome: Literal["crash", "error"] = "crash" if self.run.last_case else "error"
-        return Death(outcome, f"the worker exited with status {status} without a result")
+        killed = self._exit_status is None and (status or 0) - _SIGNAL_STATUS in _SENT_SIGNALS
+        return Death(outcome, f"the worker exited with status {status} without a result", killed=killed)
 
 
 def _signal_name(number: int) -> str:

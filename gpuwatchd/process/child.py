@@ -15,6 +15,7 @@ from gpuwatchd.process.survivors import Survivor, group_members
 
 _LAUNCHER = str(Path(__file__).with_name("launcher.py"))
 _MAX_LINE_BYTES = 4 << 20
+_MAX_UNREAD_BYTES = 8 << 20
 _CHUNK_BYTES = 1 << 16
 _KILL_WAIT_SECONDS = 3.0
 _POLL_SECONDS = 0.02
@@ -55,6 +56,7 @@ class Child:
         self._unsent = b""
         self._partial_line = b""
         self._lines: list[bytes] = []
+        self._unread_bytes = 0
 
     @property
     def pid(self) -> int:
@@ -82,7 +84,7 @@ class Child:
         """
         if not self._lines:
             self._pump(timeout)
-        lines, self._lines = self._lines, []
+        lines, self._lines, self._unread_bytes = self._lines, [], 0
         return lines
 
     def stop(self, grace: float = 2.0) -> list[Survivor]:
@@ -93,13 +95,20 @@ class Child:
         survivors = self._signal_and_wait(signal.SIGTERM, grace)
         if survivors:
             survivors = self._signal_and_wait(signal.SIGKILL, _KILL_WAIT_SECONDS)
-        self._process.poll()
+        if self._process.poll() is not None:
+            self._reap_orphans()
         # Bounded, because a process that left the group may still be writing.
         for _ in range(32):
             if not self._pump(0):
                 break
         self._close(*self._open)
         return survivors
+
+    def _reap_orphans(self) -> None:
+        """As a container's first process we inherit the group's orphans, and nobody else would."""
+        with contextlib.suppress(ChildProcessError):
+            while os.waitid(os.P_PGID, self.pid, os.WEXITED | os.WNOHANG):
+                pass
 
     def _signal_and_wait(self, number: int, timeout: float) -> list[Survivor]:
         with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -136,7 +145,8 @@ class Child:
         data = os.read(descriptor, _CHUNK_BYTES)
         if not data:
             self._close(descriptor)
-        if descriptor == self._stderr:
+        # Lines pile up only while a child that floods its output is being stopped.
+        if descriptor == self._stderr or self._unread_bytes > _MAX_UNREAD_BYTES:
             self.output.add(data)
             return
         *lines, self._partial_line = (self._partial_line + data).split(b"\n")
@@ -144,6 +154,7 @@ class Child:
             lines.append(self._partial_line)
             self._partial_line = b""
         self._lines += filter(None, lines)
+        self._unread_bytes += sum(map(sys.getsizeof, lines))
 
     def _close(self, *descriptors: int) -> None:
         for descriptor in self._open.intersection(descriptors):

@@ -10,15 +10,21 @@ from msgspec import Struct
 
 class Survivor(Struct, frozen=True):
     pid: int
-    # Tells the process from a later one with the same PID.
+    # Tells the process from a later one with the same PID. Older notes have a Unix time here.
     started: float
 
     def alive(self) -> bool:
         try:
             process = psutil.Process(self.pid)
-            return process.create_time() == self.started and _running(process)
-        except psutil.Error:
+            return self.started in (start_ticks(self.pid), process.create_time()) and _running(process)
+        except (OSError, psutil.Error):
             return False
+
+
+def start_ticks(pid: int) -> int:
+    """When a process started, counted from boot. psutil's time for it moves when the clock is set."""
+    with open(f"/proc/{pid}/stat", "rb") as stat:
+        return int(stat.read().rpartition(b")")[2].split()[19])
 
 
 def group_members(group: int) -> list[Survivor]:
@@ -26,8 +32,8 @@ def group_members(group: int) -> list[Survivor]:
     members = []
     for pid in psutil.pids():
         with contextlib.suppress(OSError, psutil.Error):
-            if os.getpgid(pid) == group and _running(process := psutil.Process(pid)):
-                members.append(Survivor(pid, process.create_time()))
+            if os.getpgid(pid) == group and _running(psutil.Process(pid)):
+                members.append(Survivor(pid, start_ticks(pid)))
     return members
 
 
@@ -36,11 +42,11 @@ def kill_tagged(tag: str, wait: float = 1.0) -> list[Survivor]:
     deadline = time.monotonic() + wait
     tagged = []
     for pid in psutil.pids():
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(OSError, psutil.Error):
             process = psutil.Process(pid)
             # The name first: reading the command line of a process that is stuck in a driver can block.
             if "python" in process.name() and process.cmdline()[-1:] == [tag]:
-                tagged.append(Survivor(pid, process.create_time()))
+                tagged.append(Survivor(pid, start_ticks(pid)))
                 process.kill()
     while (tagged := [survivor for survivor in tagged if survivor.alive()]) and time.monotonic() < deadline:
         time.sleep(0.02)

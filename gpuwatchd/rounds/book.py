@@ -1,7 +1,6 @@
 """Raising and clearing conditions, with their history."""
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +12,7 @@ from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Condition, Event, EventKind, condition_key
+from gpuwatchd.rounds.clock import follow_clock
 from gpuwatchd.store.database import Store
 
 
@@ -121,7 +121,7 @@ class Book:
 @contextlib.contextmanager
 def open_book(store: Store, boot_id: str | None) -> Iterator[Book]:
     with store.changing() as ledger:
-        yield Book(ledger, time.time(), boot_id)
+        yield Book(ledger, follow_clock(ledger), boot_id)
 
 
 def _clearing_by_reading(found: Finding, source: Source) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.gpu_states import WORKING
-from gpuwatchd.host.inventory import has_generic_name, in_state, is_excluded, listing_order
+from gpuwatchd.host.inventory import in_state, is_excluded, listing_order, recall
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.ledger import Ledger
@@ -16,7 +16,11 @@ from gpuwatchd.model.records import KnownGpu
 def take_inventory(ledger: Ledger, sample: HostSample, exclude: Sequence[str]) -> list[Gpu]:
     """Update the known GPUs and return all that the machine should have, or else the CPU."""
     _follow_cards(ledger, sample)
-    present = {gpu.id: _with_known_identity(gpu, ledger.gpus.get(gpu.id)) for gpu in sample.gpus}
+    before = {key: known.gpu for key, known in ledger.gpus.items()}
+    present = {gpu.id: recall(gpu, before.get(gpu.id)) for gpu in sample.gpus}
+    for gpu in present.values():
+        if gpu.state != "lost" and gpu.id in before and before[gpu.id].state == "lost":
+            _await_new_probes(ledger, gpu.id)
     missing = []
     for gpu in remembered_gpus(ledger):
         if gpu.id in present:
@@ -58,15 +62,11 @@ def _absent(gpu: Gpu, sample: HostSample) -> Gpu:
     return in_state(gpu, "lost", "it was seen before, and the driver no longer lists it")
 
 
-def _with_known_identity(gpu: Gpu, known: KnownGpu | None) -> Gpu:
-    """A GPU that is asleep or without a driver cannot say who it is."""
-    if known is None or gpu.state in ("ready", "partitioned"):
-        return gpu
-    before = known.gpu
-    recalled = {
-        name: getattr(gpu, name) or getattr(before, name) for name in ("uuid", "arch", "driver", "vbios")
-    }
-    return replace(gpu, name=before.name if has_generic_name(gpu) else gpu.name, **recalled)
+def _await_new_probes(ledger: Ledger, gpu_id: str) -> None:
+    """A card that was off the bus has started afresh, and what it passed before that proves nothing."""
+    for key, record in ledger.probes.items():
+        if record.gpu.startswith(gpu_id):
+            ledger.probes[key] = replace(record, boot_id="")
 
 
 def _forget_partition(ledger: Ledger, partition: Gpu) -> None:

@@ -10,7 +10,7 @@ from gpuwatchd.host.job_logs import JobLogs, Positions
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.book import open_book
-from gpuwatchd.rounds.readings import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 from gpuwatchd.rounds.storms import note_occurrences
 from gpuwatchd.store.database import Store
 

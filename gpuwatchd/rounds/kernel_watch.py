@@ -1,6 +1,7 @@
 """Entering the kernel's GPU messages in the ledger, each exactly once."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -17,14 +18,21 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import condition_key
 from gpuwatchd.rounds.book import Book, open_book
-from gpuwatchd.rounds.readings import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 from gpuwatchd.rounds.storms import note_occurrences
 from gpuwatchd.store.database import Store
 
-_BATCH_RECORDS = 20_000
-_BATCHES_A_POLL = 10
+# The backlog that is there at the start is read whole, since the first verdict rests on it.
+_BACKLOG_BATCH_RECORDS = 20_000
+_BATCHES_A_POLL = 50
+# A later burst is taken in slices, with the host's readings in between.
+_BATCH_RECORDS = 2000
+_SLICE_SECONDS = 0.5
 # A reset usually ends within this time. Calling the GPU failed at its start would drain a node for nothing.
 _RECOVERY_SECONDS = 30
+
+# By message.
+_Matches = dict[str, KernelFinding | None]
 
 
 class _Position(Struct, kw_only=True):
@@ -52,17 +60,23 @@ class KernelWatch:
         """Take in the new messages, and return those that concern a GPU now."""
         live: list[KernelFinding] = []
         with self._mutex:
+            backlog, deadline = self._problem is not None, time.monotonic() + _SLICE_SECONDS
+            limit = _BACKLOG_BATCH_RECORDS if backlog else _BATCH_RECORDS
             for _ in range(_BATCHES_A_POLL):
                 try:
-                    records, problem = self._log.read(_BATCH_RECORDS), None
+                    records, problem = self._log.read(limit), None
                 except OSError as error:
                     records, problem = [], f"{self._log.path}: {error.strerror}"
+                behind = len(records) >= limit
                 if records or problem != self._problem or self._behind:
+                    # Not inside the transaction, for which a pause or a worker's lookout would have to wait.
+                    matches = self._classify(records, sample)
                     with open_book(self._store, sample.boot_id) as book:
                         self._note_access(book, problem)
-                        live += self._take_in(book, records, gpus, sample) if problem is None else []
-                self._problem, self._behind = problem, len(records) >= _BATCH_RECORDS
-                if not self._behind:
+                        if problem is None:
+                            live += _take_in(book, records, matches, gpus, sample, at_end=not behind)
+                self._problem, self._behind = problem, behind
+                if not behind or (not backlog and time.monotonic() > deadline):
                     break
         return live
 
@@ -86,32 +100,43 @@ class KernelWatch:
         findings = [finding("kernel_log_unreadable", evidence=[problem])] if problem else []
         book.settle("kernel", findings, lambda condition: condition.cause == "kernel_log_unreadable")
 
-    def _take_in(
-        self, book: Book, records: list[KernelRecord], gpus: Sequence[Gpu], sample: HostSample
-    ) -> list[KernelFinding]:
-        position = _position(book)
-        history, found, lost = not position.caught_up, [], 0
-        for record in records:
-            if record.sequence <= position.sequence:
-                continue
-            if position.sequence >= 0:
-                lost += record.sequence - position.sequence - 1
-            position.sequence = record.sequence
-            match = (
-                self._classifier.match_kernel(record.message, sample.pci_paths) if record.message else None
-            )
-            if match and position.from_nvml.get(_xid_key(match)):
-                position.from_nvml[_xid_key(match)] -= 1
-            elif match:
-                found.append((record, located(match, gpus)))
-        position.caught_up = position.caught_up or len(records) < _BATCH_RECORDS
-        write_bookmark(book.ledger, "kernel", position)
-        if history:
-            _enter_history(book, found, sample)
-            return []
-        if lost:
-            book.ledger.count("kernel_records_lost", lost)
-        return _enter(book, [match for _, match in found], gpus)
+    def _classify(self, records: list[KernelRecord], sample: HostSample) -> _Matches:
+        with self._store.reading() as ledger:
+            known = _position(Book(ledger, 0, sample.boot_id)).sequence
+        messages = {record.message for record in records if record.message and record.sequence > known}
+        return {message: self._classifier.match_kernel(message, sample.pci_paths) for message in messages}
+
+
+def _take_in(
+    book: Book,
+    records: list[KernelRecord],
+    matches: _Matches,
+    gpus: Sequence[Gpu],
+    sample: HostSample,
+    *,
+    at_end: bool,
+) -> list[KernelFinding]:
+    position = _position(book)
+    history, found, lost = not position.caught_up, [], 0
+    for record in records:
+        if record.sequence <= position.sequence:
+            continue
+        if position.sequence >= 0:
+            lost += record.sequence - position.sequence - 1
+        position.sequence = record.sequence
+        match = matches.get(record.message)
+        if match and position.from_nvml.get(_xid_key(match)):
+            position.from_nvml[_xid_key(match)] -= 1
+        elif match:
+            found.append((record, match if match.gpu else located(match, gpus)))
+    position.caught_up = position.caught_up or at_end
+    write_bookmark(book.ledger, "kernel", position)
+    if history:
+        _enter_history(book, found, sample)
+        return []
+    if lost:
+        book.ledger.count("kernel_records_lost", lost)
+    return _enter(book, [match for _, match in found], gpus)
 
 
 def _position(book: Book) -> _Position:

@@ -1,9 +1,7 @@
 """Entering a sample of the host in the ledger."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
-import msgspec
 from msgspec.structs import replace
 
 from gpuwatchd.config.settings import Settings
@@ -11,15 +9,14 @@ from gpuwatchd.diagnosis.gpu_states import WORKING, state_finding
 from gpuwatchd.diagnosis.telemetry import Trend, judge_telemetry
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.model.records import Bookmark, Condition
+from gpuwatchd.model.records import Condition
 from gpuwatchd.rounds.book import Book
+from gpuwatchd.rounds.bookmarks import read_bookmark as read_bookmark
+from gpuwatchd.rounds.bookmarks import write_bookmark as write_bookmark
 from gpuwatchd.rounds.holds import maintenance_hold
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.
 _KERNEL_FAULT_MINIMUM_SECONDS = 300
-
-T = TypeVar("T")
 
 
 def record_sample(book: Book, gpus: Sequence[Gpu], sample: HostSample, settings: Settings) -> None:
@@ -46,15 +43,6 @@ def record_sample(book: Book, gpus: Sequence[Gpu], sample: HostSample, settings:
         if "reading" in condition.cleared_by and judged and settled and not confirmed:
             book.clear(condition, "a good reading")
     _record_passing_of_time(book, settings)
-
-
-def read_bookmark(ledger: Ledger, reader: str, kind: type[T]) -> T | None:
-    bookmark = ledger.bookmarks.get(reader)
-    return msgspec.json.decode(bookmark.position, type=kind) if bookmark else None
-
-
-def write_bookmark(ledger: Ledger, reader: str, position: object) -> None:
-    ledger.bookmarks[reader] = Bookmark(reader=reader, position=msgspec.json.encode(position).decode())
 
 
 def _record_states(book: Book, gpus: Sequence[Gpu], sample: HostSample) -> None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.readings import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 
 _WINDOW_SECONDS = 60
 

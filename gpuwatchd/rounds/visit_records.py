@@ -10,18 +10,26 @@ from gpuwatchd.diagnosis.probe_findings import OUTPUT, UNREPEATED, ProbeFinding,
 from gpuwatchd.model.findings import SEVERITIES
 from gpuwatchd.model.records import Condition, KnownEnvironment, ProbeRecord, condition_key, probe_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Visit, probe_outcome
+from gpuwatchd.probing.installation import versions_of
+from gpuwatchd.probing.visit import StampedVisit
 from gpuwatchd.rounds.book import Book
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 from gpuwatchd.worker.cases import QUICK_PROBES
 
 # Failures that no fresh worker repeats count once this many of the latest runs had one.
 _STUMBLES_THAT_COUNT = 3
 _RUNS_REMEMBERED = 10
+# By condition: the stamp of the files that it was found with.
+_INSTALLATIONS = "installations"
 
 
 def record_visit(
     book: Book, visit: Visit, round_visits: Sequence[Visit], environments: Collection[str], kernel: str | None
 ) -> None:
     ledger, name = book.ledger, visit.environment.name
+    if (ahead := visit.finished - book.now) > 0:
+        # The clock was set back while the visit waited for the end of its round.
+        visit = replace(visit, started=visit.started - ahead, finished=book.now)
     if visit.software:
         ledger.environments[name] = KnownEnvironment(name=name, software=visit.software)
     elif not visit.has_torch:
@@ -32,8 +40,9 @@ def record_visit(
     stumbling = {record.probe for record in records if sum(record.stumbles) >= _STUMBLES_THAT_COUNT}
 
     own = [each for each in book.conditions("probe") if (each.gpu, each.environment) == (visit.gpu.id, name)]
+    witnesses = [_as_witness(each, visit) for each in round_visits]
     around = Surroundings(
-        round_visits=round_visits, environments=environments, conditions=book.conditions("probe")
+        round_visits=witnesses, environments=environments, conditions=book.conditions("probe")
     )
     reset = any(
         (each.gpu, each.cause) == (visit.gpu.pci_address, "gpu_hang") and each.last_seen >= visit.started
@@ -49,16 +58,47 @@ def record_visit(
         for found in findings
     ]
     found_keys = {_hold(book, found, visit, stack) for found in findings}
+    reinstalled = _note_installation(book, visit, found_keys)
     corrupt = {found.finding.subject for found in findings if found.finding.cause == "silent_corruption"}
     for condition in own:
         if condition.cause == "wrong_result" and condition.subject in corrupt:
             book.clear(condition, "it follows this GPU, and is now silent_corruption")
         elif condition.key in book.ledger.conditions.keys() - found_keys and (
-            reason := _why_over(condition, visit, stack, stumbling)
+            reason := _why_over(
+                condition, visit, stack != condition.stack or condition.key in reinstalled, stumbling
+            )
         ):
             book.clear(condition, reason)
             _clear_its_echo(book, condition, reason)
     _clear_what_a_pass_disproves(book, visit)
+
+
+def _installation(visit: Visit) -> str | None:
+    return visit.installation if isinstance(visit, StampedVisit) else None
+
+
+def _as_witness(other: Visit, visit: Visit) -> Visit:
+    """What a GPU passed before an upgrade, or before an image was deleted, says nothing against another."""
+    alike = len({(versions_of(each.software), _installation(each)) for each in (other, visit)}) == 1
+    if alike or other.environment.name != visit.environment.name:
+        return other
+    return replace(other, results=tuple(result for result in other.results if result.outcome != "pass"))
+
+
+def _note_installation(book: Book, visit: Visit, found_keys: set[str]) -> set[str]:
+    """Return the conditions that were found with other files. A repaired torch may keep its version."""
+    now = _installation(visit)
+    if now is None:
+        return set()
+    before = read_bookmark(book.ledger, _INSTALLATIONS, dict[str, str]) or {}
+    stamps = {
+        key: stamp
+        for key, stamp in (before | dict.fromkeys(found_keys, now)).items()
+        if key in book.ledger.conditions and "stack_change" in book.ledger.conditions[key].cleared_by
+    }
+    if stamps != before:
+        write_bookmark(book.ledger, _INSTALLATIONS, stamps)
+    return {key for key, stamp in stamps.items() if stamp != now}
 
 
 def _record_probes(book: Book, visit: Visit, stack: str) -> list[ProbeRecord]:
@@ -137,7 +177,7 @@ def _hold(book: Book, found: ProbeFinding, visit: Visit, stack: str) -> str:
     return key
 
 
-def _why_over(condition: Condition, visit: Visit, stack: str, stumbling: set[str]) -> str | None:
+def _why_over(condition: Condition, visit: Visit, stack_changed: bool, stumbling: set[str]) -> str | None:
     """Why a condition that this visit did not find again has ended, if it has."""
     probe, _, kind = condition.subject.partition("/")
     critical = condition.severity == "critical"
@@ -156,7 +196,7 @@ def _why_over(condition: Condition, visit: Visit, stack: str, stumbling: set[str
     own_cases = {key for key in condition.cases if not key.endswith(f"/{STARTUP}")}
     if own_cases and own_cases.isdisjoint(result.key for result in visit.results):
         return None
-    if "stack_change" in condition.cleared_by and stack != condition.stack:
+    if "stack_change" in condition.cleared_by and stack_changed:
         return "the stack changed"
     if "probe" not in condition.cleared_by or (kind == UNREPEATED and probe in stumbling):
         return None

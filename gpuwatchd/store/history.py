@@ -10,6 +10,7 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import Event
 
 _PRUNED_FRACTION = 0.1
+_SETTLED_FRACTION = 0.01
 
 
 class EventFilter(Struct, frozen=True, kw_only=True):
@@ -30,7 +31,12 @@ def append_events(connection: sqlite3.Connection, events: Iterable[Event]) -> No
 
 
 def prune_events(connection: sqlite3.Connection, limits: HistorySettings, now: float) -> None:
-    connection.execute("DELETE FROM events WHERE time < ?", (now - limits.max_age,))
+    # Age is counted back from an event of a little while ago, not from now, so that a clock which jumps
+    # ahead and is soon put right takes nothing with it.
+    connection.execute(
+        "DELETE FROM events WHERE time < (SELECT max(time) FROM events WHERE time <= ?) - ?",
+        (now - limits.max_age * _SETTLED_FRACTION, float(limits.max_age)),
+    )
     while _used_bytes(connection) > limits.max_size_mib << 20:
         count = connection.execute("SELECT count(*) FROM events").fetchone()[0]
         if not count:
@@ -50,9 +56,9 @@ def select_events(connection: sqlite3.Connection, wanted: EventFilter) -> list[E
         if choices:
             clauses.append(f"{column} IN ({', '.join('?' * len(choices))})")
             values += choices
-    query = f"SELECT body FROM events WHERE {' AND '.join(clauses)} ORDER BY id DESC LIMIT ?"
+    query = f"SELECT CAST(body AS BLOB) FROM events WHERE {' AND '.join(clauses)} ORDER BY id DESC LIMIT ?"
     rows = connection.execute(query, (*values, wanted.limit)).fetchall()
-    return [msgspec.json.decode(body, type=Event) for (body,) in reversed(rows)]
+    return [msgspec.json.decode(body or b"", type=Event) for (body,) in reversed(rows)]
 
 
 def _used_bytes(connection: sqlite3.Connection) -> int:

@@ -1,5 +1,6 @@
 """Locks in the state folder. The kernel releases them however their holder dies."""
 
+import contextlib
 import fcntl
 import os
 from pathlib import Path
@@ -8,58 +9,104 @@ import msgspec
 
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.process.survivors import Survivor
+from gpuwatchd.store.disk import is_disk_trouble
 from gpuwatchd.store.folder import open_state_file
 
 _MAX_NOTE_BYTES = 1 << 16
+# By lock: the survivors that this process has noted, in case the disk took no note.
+_noted: dict[Path, list[Survivor]] = {}
 
 
 class Lock:
+    """Where the disk cannot create its file, nobody else has it either, and it is held without one."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.held = False
         self._descriptor: int | None = None
 
-    @property
-    def held(self) -> bool:
-        return self._descriptor is not None
-
     def try_acquire(self, *, shared: bool = False) -> bool:
-        if self.held:
+        if self._descriptor is not None:
             return True
         try:
-            descriptor = open_state_file(self._path)
+            descriptor = self._open()
         except OSError as error:
             raise UsageError(f"cannot open {self._path}: {error.strerror}; make it writable") from None
-        try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
-            return False
-        self._descriptor = descriptor
+        if descriptor is not None:
+            try:
+                fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                return False
+        self._descriptor, self.held = descriptor, True
         return True
 
     def release(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
-            self._descriptor = None
+        self._descriptor, self.held = None, False
 
     def note_survivors(self, survivors: list[Survivor]) -> None:
         """Tell later holders, in any process, of children that would not die."""
-        assert self._descriptor is not None
-        if survivors:
-            os.pwrite(self._descriptor, msgspec.json.encode(survivors) + b"\n", 0)
+        assert self.held
+        if not survivors:
+            return
+        _noted[self._path] = survivors
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.pwrite(self._descriptor, msgspec.json.encode(survivors) + b"\n", 0)
 
     def survivors(self) -> list[Survivor]:
-        assert self._descriptor is not None
-        note = os.pread(self._descriptor, _MAX_NOTE_BYTES, 0).partition(b"\n")[0]
+        assert self.held
+        noted = list(_noted.get(self._path, ()))
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                note = os.pread(self._descriptor, _MAX_NOTE_BYTES, 0).partition(b"\n")[0]
+                noted += msgspec.json.decode(note, type=list[Survivor])
+        return [survivor for survivor in dict.fromkeys(noted) if survivor.alive()]
+
+    def _open(self) -> int | None:
         try:
-            noted = msgspec.json.decode(note, type=list[Survivor])
-        except msgspec.DecodeError:
-            return []
-        return [survivor for survivor in noted if survivor.alive()]
+            return open_state_file(self._path)
+        except OSError as error:
+            if not is_disk_trouble(error):
+                raise
+        try:
+            return os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW)
+        except FileNotFoundError:
+            return None
+
+
+class _DaemonLock(Lock):
+    """Also on the folder itself, which is there even when no file can be created."""
+
+    _folder: int | None = None
+
+    def try_acquire(self, *, shared: bool = False) -> bool:
+        if self.held:
+            return True
+        try:
+            self._folder = os.open(self._path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.release()
+            return False
+        except OSError:
+            # NFS locks no folder, and there the file's lock does alone.
+            pass
+        if not super().try_acquire(shared=shared):
+            self.release()
+        return self.held
+
+    def release(self) -> None:
+        super().release()
+        if self._folder is not None:
+            os.close(self._folder)
+        self._folder = None
 
 
 def daemon_lock(folder: Path) -> Lock:
-    return Lock(folder / "daemon.lock")
+    return _DaemonLock(folder / "daemon.lock")
 
 
 def driver_lock(folder: Path) -> Lock:

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpuwatchd.model.errors import UsageError
+from gpuwatchd.store.disk import is_disk_trouble
 
 _NAME = "status.sock"
 _ANSWER_SECONDS = 5
@@ -22,16 +24,44 @@ def _short_path(folder: Path) -> Iterator[str]:
         os.close(descriptor)
 
 
+def _fileless_address(folder: Path) -> str:
+    """In Linux's abstract namespace, for when the disk cannot take the socket's file."""
+    details = folder.stat()
+    return f"\0gpuwatchd-status-{details.st_dev}-{details.st_ino}"
+
+
+def _bind(listener: socket.socket, folder: Path) -> None:
+    try:
+        (folder / _NAME).unlink(missing_ok=True)
+        with _short_path(folder) as path:
+            listener.bind(path)
+    except OSError as error:
+        if not is_disk_trouble(error):
+            raise
+        listener.bind(_fileless_address(folder))
+    else:
+        # It tells no more than /api/v1/status does, and takes no commands.
+        (folder / _NAME).chmod(0o666)
+
+
+def _connect(client: socket.socket, folder: Path) -> None:
+    try:
+        with _short_path(folder) as path:
+            client.connect(path)
+    except (FileNotFoundError, ConnectionRefusedError):
+        client.connect(_fileless_address(folder))
+        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        # Any user can take such an address.
+        if struct.unpack("iII", credentials)[1] not in (0, os.geteuid(), folder.stat().st_uid):
+            raise
+
+
 @contextlib.contextmanager
 def status_listener(folder: Path) -> Iterator[socket.socket]:
     """Only for the holder of the daemon lock, because it replaces whatever socket is there."""
     with socket.socket(socket.AF_UNIX) as listener:
         try:
-            (folder / _NAME).unlink(missing_ok=True)
-            with _short_path(folder) as path:
-                listener.bind(path)
-            # It tells no more than /api/v1/status does, and takes no commands.
-            (folder / _NAME).chmod(0o666)
+            _bind(listener, folder)
         except OSError as error:
             raise UsageError(
                 f"cannot create {folder / _NAME}: {error.strerror}; pass another --state-dir"
@@ -46,9 +76,9 @@ def status_listener(folder: Path) -> Iterator[socket.socket]:
 
 def fetch_status(folder: Path) -> bytes:
     try:
-        with socket.socket(socket.AF_UNIX) as client, _short_path(folder) as path:
+        with socket.socket(socket.AF_UNIX) as client:
             client.settimeout(_ANSWER_SECONDS)
-            client.connect(path)
+            _connect(client, folder)
             return b"".join(iter(lambda: client.recv(1 << 16), b""))
     except (FileNotFoundError, ConnectionRefusedError):
         raise UsageError(

@@ -36,9 +36,10 @@ def main(request: dict[str, Any]) -> NoReturn:
         else:
             os.environ[name] = value
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    guard = os.getpid()
     worker = os.fork()
     if worker == 0:
-        _be_worker(request, channel)
+        _be_worker(request, channel, guard)
     status = _wait_for(worker)
     _kill_orphans()
     with contextlib.suppress(OSError):
@@ -48,10 +49,13 @@ def main(request: dict[str, Any]) -> NoReturn:
     os._exit(0)
 
 
-def _be_worker(request: dict[str, Any], channel: Channel) -> NoReturn:
+def _be_worker(request: dict[str, Any], channel: Channel, guard: int) -> NoReturn:
     status = 1
     try:
         _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # It may have been killed before that took effect.
+        if os.getppid() != guard:
+            os._exit(status)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         channel.send("forked", pid=os.getpid())
         from .session import serve

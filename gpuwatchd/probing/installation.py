@@ -1,0 +1,51 @@
+"""Noticing that an environment's files have changed, as they do while pip or conda is at work."""
+
+import contextlib
+import glob
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+
+from gpuwatchd.model.environment import Environment, Software
+
+CHANGED = "the environment's files changed meanwhile"
+# What probes load. Installing anything else must not cost a round, nor excuse a failure.
+_PACKAGES = ("torch", "pytorch", "nvidia", "cuda", "rocm", "_rocm", "triton", "transformers", "numpy")
+
+
+def installation_stamp(environment: Environment) -> str:
+    """Changes when the interpreter, torch or a library of theirs is replaced. Blind inside a container."""
+    program = shutil.which(environment.argv[0], path=environment.variables.get("PATH"))
+    if program is None:
+        return "missing"
+    facts = [_fact(program)]
+    roots = [path for path in environment.variables.get("PYTHONPATH", "").split(":") if os.path.isabs(path)]
+    if environment.kind != "command":
+        prefix = glob.escape(os.path.dirname(os.path.dirname(program)))
+        for layout in ("lib/python3*/site-packages", "lib/python3*/dist-packages"):
+            roots += glob.glob(f"{prefix}/{layout}")
+            roots += glob.glob(f"{prefix}/local/{layout}")
+    for root in roots:
+        facts += (_fact(path) for path in _entries(root) if os.path.basename(path).startswith(_PACKAGES))
+        facts += (_fact(path) for folder in ("torch", "torch/lib") for path in _entries(f"{root}/{folder}"))
+    return hashlib.sha256(os.fsencode("\n".join(sorted(facts)))).hexdigest()[:16]
+
+
+def versions_of(software: Software | None) -> tuple[str | None, ...] | None:
+    """All that tells one image from the next."""
+    return (software.python, software.torch, software.runtime, software.transformers) if software else None
+
+
+def _entries(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError):
+        yield from (f"{folder}/{name}" for name in os.listdir(folder) if name != "__pycache__")
+
+
+def _fact(path: str) -> str:
+    # Not a folder's time, which the first import moves by leaving a __pycache__ in it.
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            details = os.stat(path)
+            return f"{path} {details.st_size} {details.st_mtime_ns}"
+    return path
