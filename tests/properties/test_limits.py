@@ -7,8 +7,10 @@ import sys
 import pytest
 
 from gpuwatchd.config.durations import Duration
+from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.config.toml_file import read_toml
+from gpuwatchd.daemon.access import load_access
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.host.amd.ras import RasReader
 from gpuwatchd.host.attributes import read_label, read_text
@@ -20,6 +22,7 @@ from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.model.text import printable
 from gpuwatchd.process.child import Child
 from gpuwatchd.process.output import CappedOutput
+from gpuwatchd.upgrade.documents import read_snapshot
 from gpuwatchd.worker.inspection.ids_table import read_table
 from tests.stack.support import MI210, TABLE, put
 
@@ -142,6 +145,23 @@ def test_a_kernel_module(tmp_path, mebibytes, version):
     packed = gzip.compress(bytes(MIB)) * mebibytes + gzip.compress(b"\0version=560.1\0")
     put(tmp_path / "lib/modules/6.8/extra/nvidia.ko.gz", packed)
     assert read_module(str(tmp_path), "nvidia", "6.8").disk_version == version
+
+
+def test_a_snapshot(tmp_path):
+    path = put(tmp_path / "a.json", "")
+    for size, fault in ((64 * MIB, "truncated"), (64 * MIB + 1, "at most 64 MiB")):
+        os.truncate(path, size)
+        with pytest.raises(UsageError, match=fault):
+            read_snapshot(path)
+
+
+def test_a_token(tmp_path):
+    def load(size):
+        return load_access(ServingSettings(token_file=str(put(tmp_path / "token", "x" * size, 0o600))))
+
+    assert load(4096).token == b"x" * 4096
+    with pytest.raises(UsageError, match="at most 4096"):
+        load(4097)
 
 
 def test_any_text_that_is_shown():
