@@ -69,9 +69,9 @@ class Board:
         built = self._builder.build()
         # The SDK's default tucks these away in a menu.
         for link in built.links or ():
-            link.placement = None
+            link.placement = None  # type: ignore[assignment]
         for annotation in built.annotations.list_val or ():
-            annotation.placement = None
+            annotation.placement = None  # type: ignore[assignment]
         return built
 
 
