@@ -8,10 +8,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from shlex import quote
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
+from gpuwatchd.daemon.access import load_access
+from gpuwatchd.install.layout import USER
 from gpuwatchd.install.obstacles import missing_opt_in, why_unstartable
 from gpuwatchd.install.report import Problem, Report
 from gpuwatchd.model.errors import UsageError
@@ -29,10 +33,13 @@ def try_configuration(file: str) -> Report:
         obstacles = (*_state_problems(service.state_dir), *map(why_unstartable, service.environments))
         if any(obstacles):
             return Report(problems=tuple(filter(None, obstacles)))
+        load_access(service.settings.serving)
         if _is_paused(service.state_dir):
-            return _without_gpus(service)
-        with tempfile.TemporaryDirectory() as folder:
-            return _start_environments(load_configuration(Overrides(config=file, state_dir=folder)))
+            report = _without_gpus(service)
+        else:
+            with tempfile.TemporaryDirectory() as folder:
+                report = _start_environments(load_configuration(Overrides(config=file, state_dir=folder)))
+        return replace(report, problems=(*report.problems, *_textfile_problems(service)))
     except UsageError as error:
         return Report(problems=(Problem(severity="error", summary=str(error)),))
 
@@ -73,6 +80,16 @@ def _state_problems(folder: Path) -> Iterator[Problem]:
             advice="Remove state_dir from the configuration; or give the service's user that folder and add "
             f"ReadWritePaths={folder} with `systemctl edit gpuwatchd`.",
         )
+
+
+def _textfile_problems(configuration: Configuration) -> Iterator[Problem]:
+    folder = os.path.dirname(configuration.settings.serving.textfile)
+    if folder and not os.access(folder, os.W_OK | os.X_OK):
+        advice = f"Create it if need be, and run `sudo setfacl -m u:{USER}:rwx {quote(folder)}`."
+        if not os.path.isdir(folder) or os.statvfs(folder).f_flag & os.ST_RDONLY:
+            advice += f" Then add ReadWritePaths={folder} with `systemctl edit gpuwatchd`."
+        summary = f"The service cannot write its textfile in {folder}"
+        yield Problem(severity="warning", summary=summary, advice=advice)
 
 
 def _is_paused(folder: Path) -> bool:

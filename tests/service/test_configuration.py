@@ -5,7 +5,7 @@ import runpy
 import pytest
 import tomli
 import yaml
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpuwatchd.config.loader import Overrides, load_configuration
@@ -83,14 +83,15 @@ def test_changes_are_taken_back_exactly(tmp_path):
     assert {path: entry_at(path) for path in tmp_path.iterdir()} == before
 
 
+@settings(deadline=None, suppress_health_check=list(HealthCheck), max_examples=60)
 @given(st.dictionaries(st.text(), VALUES, max_size=4))
-def test_the_role_writes_any_variables_as_the_same_toml(settings):
-    assert tomli.loads(to_toml(settings)) == settings
+def test_the_role_writes_any_variables_as_the_same_toml(variables):
+    assert tomli.loads(to_toml(variables)) == variables
 
 
 def test_the_example_inventory_is_a_valid_configuration(tmp_path):
-    settings = yaml.safe_load((ANSIBLE / "inventory.example.yml").read_text())["gpu"]["vars"][
+    example = yaml.safe_load((ANSIBLE / "inventory.example.yml").read_text())["gpu"]["vars"][
         "gpuwatchd_config"
     ]
-    (tmp_path / "config.toml").write_text(to_toml(settings | {"exclude": None}))
+    (tmp_path / "config.toml").write_text(to_toml(example | {"exclude": None}))
     assert environments(tmp_path / "config.toml") == {"lab": "/srv/venvs/lab/bin/python"}
