@@ -4,8 +4,10 @@ import argparse
 from typing import Any, NoReturn
 
 from gpuwatchd import __version__
+from gpuwatchd.cli.options import duration, environment_options, gpu_option, positive
 from gpuwatchd.cli.service_options import add_service_commands
 from gpuwatchd.cli.slurm_options import add_slurm_commands
+from gpuwatchd.cli.upgrade_options import add_upgrade_commands
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Overrides
 from gpuwatchd.model.errors import UsageError
@@ -53,6 +55,7 @@ def build_parser() -> argparse.ArgumentParser:
         )
     )
     _isolate_options(command("isolate", "narrow a failing probe by experiment", _EXIT_STATUS))
+    add_upgrade_commands(command)
     _selftest_options(command("selftest", "provoke real failures in a worker and show that each is caught"))
     _events_options(
         command("events", "show the history", "A TIME is a duration ago, or like 2026-03-01T09:30.")
@@ -74,48 +77,10 @@ def overrides_of(arguments: argparse.Namespace) -> Overrides:
     return Overrides(**given)
 
 
-def _duration(text: str) -> Duration:
-    try:
-        return Duration.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
-
-
-def _positive(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number from 1 to 999999999")
-    return int(text)
-
-
-def _gpu_option(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument(
-        "--gpu",
-        metavar="ID",
-        action="append",
-        default=[],
-        help=f"{meaning}: a PCI address, UUID or index (repeatable)",
-    )
-
-
-def _environment_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("environments")
-    group.add_argument(
-        "--python",
-        metavar="PATH",
-        action="append",
-        help="probe this interpreter instead of the configured ones",
-    )
-    group.add_argument(
-        "--environment", metavar="NAME", action="append", help="probe only this configured environment"
-    )
-    group.add_argument("--user", metavar="NAME", help="whom root runs workers as")
-    group.add_argument("--timeout", metavar="DURATION", type=_duration, help="one case's deadline")
-
-
 def _daemon_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--listen", metavar="HOST:PORT", help="default 127.0.0.1:20835")
-    parser.add_argument("--interval", metavar="DURATION", type=_duration, help="between rounds; default 10m")
-    _environment_options(parser)
+    parser.add_argument("--interval", metavar="DURATION", type=duration, help="between rounds; default 10m")
+    environment_options(parser)
 
 
 def _run_options(parser: argparse.ArgumentParser) -> None:
@@ -126,7 +91,7 @@ def _run_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_options(parser: argparse.ArgumentParser) -> None:
-    _gpu_option(parser, "check only this GPU")
+    gpu_option(parser, "check only this GPU")
     probes = parser.add_mutually_exclusive_group()
     probes.add_argument(
         "--probe", metavar="NAME", action="append", help="run only this probe, such as gemm (repeatable)"
@@ -141,7 +106,7 @@ def _check_options(parser: argparse.ArgumentParser) -> None:
         "--whole-memory", action="store_true", help="run the memory probe over most of the free memory"
     )
     parser.add_argument("--seed", type=int, help="use these inputs, to replay a failure")
-    _environment_options(parser)
+    environment_options(parser)
 
 
 def _explain_options(parser: argparse.ArgumentParser) -> None:
@@ -151,73 +116,73 @@ def _explain_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--probe", action="store_true", help="also try to reproduce the failure on this machine"
     )
-    _gpu_option(parser, "with --probe, the job's GPU")
-    _environment_options(parser)
+    gpu_option(parser, "with --probe, the job's GPU")
+    environment_options(parser)
 
 
 def _isolate_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--probe", metavar="NAME", required=True, help="the probe that fails")
     parser.add_argument("--case", metavar="NAME", help="start from this case instead of the first that fails")
-    _gpu_option(parser, "start on this GPU")
+    gpu_option(parser, "start on this GPU")
     parser.add_argument(
         "--reproducer", metavar="FILE", help="write a standalone script that shows the failure"
     )
     parser.add_argument("--seed", type=int, help="use these inputs")
-    parser.add_argument("--max-trials", metavar="N", type=_positive, help="the budget of workers")
-    parser.add_argument("--max-time", metavar="DURATION", type=_duration, help="the budget of time")
-    _environment_options(parser)
+    parser.add_argument("--max-trials", metavar="N", type=positive, help="the budget of workers")
+    parser.add_argument("--max-time", metavar="DURATION", type=duration, help="the budget of time")
+    environment_options(parser)
 
 
 def _selftest_options(parser: argparse.ArgumentParser) -> None:
-    _gpu_option(parser, "use this GPU")
+    gpu_option(parser, "use this GPU")
     parser.add_argument(
         "--alert", action="store_true", help="also raise a test condition, to watch an alert arrive"
     )
     parser.add_argument(
         "--alert-for",
         metavar="DURATION",
-        type=_duration,
+        type=duration,
         default=Duration(600),
         help="how long it holds; default 10m",
     )
-    _environment_options(parser)
+    environment_options(parser)
 
 
 def _events_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--since", metavar="TIME", help="leave out older events")
     parser.add_argument("--until", metavar="TIME", help="leave out newer events")
-    _gpu_option(parser, "only this GPU's events")
+    gpu_option(parser, "only this GPU's events")
     parser.add_argument("--cause", action="append", default=[], help="only events of this cause (repeatable)")
-    parser.add_argument("--limit", metavar="N", type=_positive, default=200, help="the newest N; default 200")
+    parser.add_argument("--limit", metavar="N", type=positive, default=200, help="the newest N; default 200")
 
 
 def _hold_options(parser: argparse.ArgumentParser) -> None:
-    _gpu_option(parser, "only this GPU")
+    gpu_option(parser, "only this GPU")
     parser.add_argument("--name", help="the hold's name; by default yours, or the job's")
     job = parser.add_mutually_exclusive_group()
     job.add_argument(
-        "--job", metavar="ID", type=_positive, help="the hold of this Slurm job, which ends with it"
+        "--job", metavar="ID", type=positive, help="the hold of this Slurm job, which ends with it"
     )
-    job.add_argument("--pid", type=_positive, help="the hold of this process, which ends with it")
+    job.add_argument("--pid", type=positive, help="the hold of this process, which ends with it")
 
 
 def _pause_options(parser: argparse.ArgumentParser) -> None:
     _hold_options(parser)
     parser.add_argument(
-        "--for", dest="duration", metavar="DURATION", type=_duration, help="end by itself after this long"
+        "--for", dest="duration", metavar="DURATION", type=duration, help="end by itself after this long"
     )
     parser.add_argument("--reason", metavar="TEXT", help="shown by status")
     parser.add_argument(
         "--wait",
         metavar="DURATION",
-        type=_duration,
+        type=duration,
         default=Duration(30),
         help="how long to wait for workers; default 30s",
     )
 
 
 def _clear_options(parser: argparse.ArgumentParser) -> None:
-    _gpu_option(parser, "this GPU's conditions")
+    gpu_option(parser, "this GPU's conditions")
     parser.add_argument("--cause", action="append", default=[], help="conditions of this cause (repeatable)")
     parser.add_argument("--all", action="store_true", help="every condition")
     parser.add_argument("--reason", metavar="TEXT", help="why; kept in the history with your name")

@@ -59,7 +59,18 @@ def print_report(status: Status) -> None:
             for s in status.silences
         ),
     )
+    _print_comparisons(terminal, status)
     _print_findings(terminal, status)
+
+
+def _print_comparisons(terminal: Terminal, status: Status) -> None:
+    unsettled = [each for each in status.comparisons if each.is_open]
+    terminal.table(
+        ("GPU", "ENVIRONMENT", "SINCE THE STACK CHANGED", "DETAIL"),
+        ((each.gpu, each.environment, each.verdict, each.summary) for each in unsettled),
+    )
+    if unsettled:
+        terminal.line("See `gpuwatchd baseline --show`; then roll back, or `gpuwatchd baseline --accept`.")
 
 
 def _headline(status: Status) -> str:

@@ -19,6 +19,10 @@ _STYLES = {
     "notice": "cyan",
     "warning": "yellow",
     "critical": "bold red",
+    "same": "green",
+    "improved": "green",
+    "inconclusive": "yellow",
+    "regressed": "bold red",
 }
 _WHOSE = {
     "hardware": "the hardware",
@@ -52,7 +56,9 @@ class Terminal:
     def line(self, *parts: Text | str) -> None:
         self._console.print(Text(" ").join(part if isinstance(part, Text) else cell(part) for part in parts))
 
-    def table(self, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    def table(
+        self, headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None
+    ) -> None:
         """Columns with nothing in them are left out."""
         cells = [[each if isinstance(each, Text) else cell(each) for each in row] for row in rows]
         if not cells:
@@ -64,6 +70,8 @@ class Terminal:
         for row in cells:
             table.add_row(*(row[index] for index in used))
         self.line()
+        if title:
+            self.line(cell(title, "bold underline"))
         self._print_trimmed(table)
 
     def finding(

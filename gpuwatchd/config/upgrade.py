@@ -14,7 +14,8 @@ class UpgradeSettings(Section, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=8, le=200)] = 12
     # The smallest change of speed that is reported, as a fraction.
     threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.05
-    # How far a GPU may lag behind identical ones, which differ more than one GPU does from itself.
+    # With no change of stack: how far a GPU may fall behind its own baseline, and behind identical GPUs.
+    drop_threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.1
     peer_threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.15
     # For a busy GPU, in `snapshot` and `compare`.
     wait: Duration = Duration(300)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuwatchd.daemon.backoff import Backoff
+from gpuwatchd.daemon.baseline_keeper import ROUNDS_BEFORE_RETRY, BaselineKeeper
 from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import ProbeRecord, probe_key
@@ -18,7 +19,6 @@ from gpuwatchd.worker.cases import QUICK_PROBES
 
 # A machine that has just come up has enough to do.
 _FIRST_RUN_SECONDS = 600
-_ROUNDS_BEFORE_RETRY = 6
 # Working out what is due reads every record, so it is not done at every wake-up unless a round has ended.
 _LOOK_EVERY_SECONDS = 30
 
@@ -42,6 +42,8 @@ class FullLevel:
         self._backoff = Backoff(first=min(5.0, settings.interval), longest=settings.full_interval)
         self._first_run = time.monotonic() + min(_FIRST_RUN_SECONDS, settings.full_interval)
         self._next_look = 0.0
+        self._keeper = BaselineKeeper(machine) if machine.configuration.settings.upgrade.baselines else None
+        self._had_round = False
         # By GPU and environment, so that a change is noticed even before the first run.
         with machine.store.reading() as ledger:
             self._first_stacks = {
@@ -50,16 +52,29 @@ class FullLevel:
 
     def look_again(self) -> None:
         self._next_look = 0.0
+        self._had_round = True
 
     def run_what_is_due(self, plan: RoundPlan, on_change: Callable[[], None]) -> None:
+        if not self._settings.full or time.monotonic() < self._next_look:
+            return
+        keeper = self._keeper
+        if keeper and self._had_round:
+            self._had_round = False
+            if keeper.notice_changes():
+                on_change()
+        # A measurement for a baseline includes the full level, so it goes first.
+        owed = keeper.due(self._wants_first_baseline) if keeper else {}
+        if keeper and keeper.measure(owed, plan, on_change):
+            return
         if due := self._next_round():
             full = replace(plan, probes=due.probes, environments=due.environments)
             self._note(self._machine.run_round(due.gpus, full, inspect=False, on_change=on_change))
 
+    def _wants_first_baseline(self, gpu: Gpu) -> bool:
+        return time.monotonic() >= self._first_run or bool(self._due(gpu).probes)
+
     def _next_round(self) -> FullRound | None:
         """Idle GPUs that are due for the same probes, if there are any."""
-        if not self._settings.full or time.monotonic() < self._next_look:
-            return None
         gpus = self._machine.probeable()
         due = {gpu.id: self._due(gpu) for gpu in gpus}
         if not any(each.probes for each in due.values()):
@@ -108,6 +123,6 @@ class FullLevel:
             return first_stack != quick.stack or time.monotonic() >= self._first_run
         lifetime: float = self._settings.full_interval
         if record.outcome not in ("pass", "skipped"):
-            lifetime = min(lifetime, _ROUNDS_BEFORE_RETRY * self._settings.interval)
+            lifetime = min(lifetime, ROUNDS_BEFORE_RETRY * self._settings.interval)
         # Only after a later quick round, so that a sleeping GPU is not woken for this alone.
         return record.stack != quick.stack or quick.finished - record.finished >= lifetime

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from gpuwatchd.daemon.comparison_metrics import comparison_families
+from gpuwatchd.daemon.families import family
 from gpuwatchd.daemon.telemetry_metrics import telemetry_families
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -21,15 +22,13 @@ _PROBE = ("gpu", "environment", "probe")
 # These start at zero, so that `increase` sees their first occurrence.
 _FORESEEN_FAILURES = ("hsa_exception", "blas_init_failed", "wrong_result", "crashed", "unclassified")
 
-Series = Iterable[tuple[Sequence[object], float | None]]
-
 
 class _Families(Collector):
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
     def collect(self) -> Iterable[Metric]:
-        return (family for family in self._families if family.samples)
+        return (each for each in self._families if each.samples)
 
 
 class MetricsRenderer:
@@ -53,6 +52,7 @@ class MetricsRenderer:
             *_daemon_families(status, flags),
             *_gpu_families(status),
             *_counter_families(status, list(tallies)),
+            *comparison_families(status),
             *(telemetry_families(sample) if sample else ()),
         )
         return _text(families) + self._probe_text
@@ -62,29 +62,17 @@ def _text(families: Iterable[Metric]) -> bytes:
     return generate_latest(_Families(families))
 
 
-def _family(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"gpuwatchd_{name}", meaning, labels=labels)
-    unique = {
-        tuple("" if label is None else str(label) for label in values): value for values, value in series
-    }
-    for values, value in unique.items():
-        if value is not None:
-            family.add_metric(values, value)
-    return family
-
-
 def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Metric]:
-    yield _family("build_info", "The version of gpuwatchd.", ["version"], [([status.version], 1)])
-    yield _family(
+    yield family("build_info", "The version of gpuwatchd.", ["version"], [([status.version], 1)])
+    yield family(
         "state_timestamp_seconds",
         "When these metrics were rendered. A scrape serves the last rendering and never waits for a driver.",
         [],
         [([], status.time)],
     )
-    yield _family("config_reload_success", "0 if the last reload was refused.", [], [([], flags["reload"])])
-    yield _family("store_success", "0 if the last write to the database failed.", [], [([], flags["store"])])
-    yield _family(
+    yield family("config_reload_success", "0 if the last reload was refused.", [], [([], flags["reload"])])
+    yield family("store_success", "0 if the last write to the database failed.", [], [([], flags["store"])])
+    yield family(
         "environment_info",
         "The software in each environment.",
         ["environment", "python", "torch", "runtime", "transformers"],
@@ -94,26 +82,26 @@ def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Metric]
 
 def _gpu_families(status: Status) -> Iterator[Metric]:
     gpus = status.gpus
-    yield _family(
+    yield family(
         "gpu_info",
         "Each managed GPU's identity.",
         ["gpu", "vendor", "name", "index", "uuid", "arch", "driver", "vbios"],
         (([g.id, g.vendor, g.name, g.index, g.uuid, g.arch, g.driver, g.vbios], 1) for g in gpus),
     )
-    yield _family(
+    yield family(
         "gpu_health",
         "Each GPU's health. Exactly one state is 1.",
         ["gpu", "state"],
         (([gpu.id, state], gpu.health == state) for gpu in gpus for state in HEALTH_STATES),
     )
-    yield _family("gpu_paused", "1 while a hold covers the GPU.", ["gpu"], (([g.id], g.paused) for g in gpus))
-    yield _family(
+    yield family("gpu_paused", "1 while a hold covers the GPU.", ["gpu"], (([g.id], g.paused) for g in gpus))
+    yield family(
         "gpu_waiting",
         "1 while the GPU's round is put off, as for a job.",
         ["gpu"],
         (([gpu.id], gpu.waiting is not None) for gpu in gpus),
     )
-    yield _family(
+    yield family(
         "condition",
         "1 while a finding holds. An empty gpu means the host, an empty environment all of them.",
         ["gpu", "cause", "blame", "severity", "environment"],
@@ -132,7 +120,7 @@ def _counter_families(status: Status, tallies: Sequence[Tally]) -> Iterator[Metr
         for probe in probes
         for outcome in OUTCOMES
     ]
-    yield _family(
+    yield family(
         "probe_runs_total",
         "Runs of each probe, by outcome.",
         [*_PROBE, "outcome"],
@@ -141,13 +129,13 @@ def _counter_families(status: Status, tallies: Sequence[Tally]) -> Iterator[Metr
     foreseen = [
         ((gpu, cause, catalogue()[cause].blame, "probe"), 0) for gpu in gpus for cause in _FORESEEN_FAILURES
     ]
-    yield _family(
+    yield family(
         "failures_total",
         "Failures seen, by where the evidence came from.",
         ["gpu", "cause", "blame", "source"],
         (*foreseen, *((key[1:], count) for key, count in counts.items() if key[0] == "failures")),
     )
-    yield _family(
+    yield family(
         "kernel_records_lost_total",
         "Kernel messages that were overwritten before they were read.",
         [],
@@ -157,44 +145,44 @@ def _counter_families(status: Status, tallies: Sequence[Tally]) -> Iterator[Metr
 
 def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[Metric]:
     ran = [((r.gpu, r.environment, r.probe), r) for r in records if r.outcome != "skipped"]
-    yield _family(
+    yield family(
         "probe_success",
         "1 if the probe's last run passed. Probes run on a schedule, not on a scrape.",
         _PROBE,
         ((labels, record.outcome == "pass") for labels, record in ran),
     )
-    yield _family(
+    yield family(
         "probe_last_run_timestamp_seconds",
         "When the probe last ran.",
         _PROBE,
         ((k, r.finished) for k, r in ran),
     )
-    yield _family(
+    yield family(
         "probe_last_success_timestamp_seconds",
         "When the probe last passed.",
         _PROBE,
         ((labels, record.last_passed) for labels, record in ran),
     )
     cases = [((*labels, result.case), result) for labels, record in ran for result in record.results]
-    yield _family(
+    yield family(
         "probe_duration_seconds",
         "How long one call of the case's kernels took.",
         [*_PROBE, "case"],
         ((labels, result.duration_seconds) for labels, result in cases),
     )
-    yield _family(
+    yield family(
         "probe_flops_per_second",
         "The case's nominal operations over its duration, where its numbers were right.",
         [*_PROBE, "case"],
         ((labels, result.flops_per_second) for labels, result in cases if result.outcome == "pass"),
     )
-    yield _family(
+    yield family(
         "probe_bytes_per_second",
         "The bandwidth of a memory or copy case, where its data was right.",
         [*_PROBE, "case"],
         ((labels, result.bytes_per_second) for labels, result in cases if result.outcome == "pass"),
     )
-    yield _family(
+    yield family(
         "probe_error_ratio",
         "The case's worst error over its bound. +Inf for NaN, or for any error in an exact product.",
         [*_PROBE, "case"],

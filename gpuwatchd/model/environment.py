@@ -27,6 +27,9 @@ class Software(Struct, frozen=True, kw_only=True):
     # Libraries, packages and variables, by the names that a snapshot gives them.
     components: dict[str, str] = {}
 
+    def __hash__(self) -> int:
+        return hash((self.executable, self.python, self.torch))
+
     @property
     def runtime(self) -> str:
         if self.vendor == "cpu":

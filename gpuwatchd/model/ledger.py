@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.records import (
     Bookmark,
     Condition,
@@ -31,6 +32,7 @@ class Ledger:
     tallies: dict[str, Tally] = field(default_factory=dict)
     holds: dict[str, Hold] = field(default_factory=dict)
     bookmarks: dict[str, Bookmark] = field(default_factory=dict)
+    baselines: dict[str, Baseline] = field(default_factory=dict)
     # Not yet written to the history.
     new_events: list[Event] = field(default_factory=list)
 
@@ -39,7 +41,7 @@ class Ledger:
         self.tallies[tally.key] = replace(tally, value=self.tallies.get(tally.key, tally).value + amount)
 
     def move_records(self, new_id: Callable[[str], str | None]) -> None:
-        """File every GPU's conditions and probe records under `new_id(old)`, or drop them for None."""
+        """File every GPU's conditions, probes and baselines under `new_id(old)`, or drop them for None."""
 
         def moved(conditions: dict[str, Condition]) -> dict[str, Condition]:
             kept = [
@@ -56,3 +58,5 @@ class Ledger:
             if (gpu := new_id(record.gpu))
         ]
         self.probes = {record.key: record for record in records}
+        baselines = [replace(each, gpu=gpu) for each in self.baselines.values() if (gpu := new_id(each.gpu))]
+        self.baselines = {baseline.key: baseline for baseline in baselines}

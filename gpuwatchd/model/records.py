@@ -138,7 +138,18 @@ class Bookmark(Struct, frozen=True, kw_only=True):
         return self.reader
 
 
-EventKind = Literal["raised", "cleared", "failure", "paused", "resumed", "retired", "isolated"]
+EventKind = Literal[
+    "raised",
+    "cleared",
+    "failure",
+    "paused",
+    "resumed",
+    "retired",
+    "isolated",
+    "stack_changed",
+    "compared",
+    "accepted",
+]
 
 
 class Event(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpuwatchd.model.activity import GpuProcess
+from gpuwatchd.model.baselines import BaselineStatus, ComparisonStatus
 from gpuwatchd.model.findings import Health
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, Hold
@@ -64,3 +65,5 @@ class Status(Struct, frozen=True, kw_only=True):
     holds: tuple[Hold, ...]
     silences: tuple[SilenceStatus, ...]
     results: tuple[Result, ...]
+    comparisons: tuple[ComparisonStatus, ...] = ()
+    baselines: tuple[BaselineStatus, ...] = ()

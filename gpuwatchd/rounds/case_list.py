@@ -12,10 +12,14 @@ def every_probe(configuration: Configuration) -> tuple[str, ...]:
     return (*FULL_PROBES, *(probe.name for probe in configuration.settings.probe))
 
 
+def probe_name(typed: str) -> str:
+    return typed.strip().lower().replace("-", "_")
+
+
 def known_probes(configuration: Configuration, names: Iterable[str]) -> list[str]:
     """`names` in the order in which probes run."""
     known = every_probe(configuration)
-    wanted = {name.strip().lower().replace("-", "_") for name in names}
+    wanted = set(map(probe_name, names))
     for name in sorted(wanted.difference(known)):
         raise UsageError(f"no probe is named {name!r:.60}; use one of: {', '.join(known)}")
     return [name for name in known if name in wanted]

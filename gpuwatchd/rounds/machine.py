@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.logs import Classifier, KernelFinding
 from gpuwatchd.host.machine import boot_id
+from gpuwatchd.model.environment import Software
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.results import ALL_CASES, Result, Visit
@@ -42,6 +43,8 @@ class Machine:
         self.overdue: set[str] = set()
         # The environments that the latest round found without torch.
         self.without_torch: set[str] = set()
+        # By environment: what our own latest worker found, under our own variables.
+        self.software: dict[str, Software] = {}
         self.store = store
         self.classifier = classifier
         self._driver = DriverAccess(configuration, store)
@@ -135,6 +138,13 @@ class Machine:
             on_change()
         return visits
 
+    def record_failures(self, visit: Visit) -> None:
+        """Enter a visit that was made outside any round."""
+        self.read_kernel_log()
+        sample = self.sample
+        boot = sample.boot_id if sample else boot_id(str(self.configuration.sysroot))
+        self._record([visit], [visit], boot, sample.kernel_release if sample else None)
+
     @contextlib.contextmanager
     def verdict(self, probes: Sequence[str]) -> Iterator[Verdict]:
         """The ledger stays locked while the verdict is in use."""
@@ -172,6 +182,8 @@ class Machine:
 
         def finished(visit: Visit) -> None:
             visits.append(visit)
+            if visit.software:
+                self.software[visit.environment.name] = visit.software
             # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
             self.read_kernel_log()
             if not _awaits_witnesses(visit):

@@ -12,6 +12,7 @@ from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
 from gpuwatchd.diagnosis.health import health_of, missing_probe_evidence, passed, stack_fingerprint, worst
 from gpuwatchd.diagnosis.probe_findings import OUTPUT
 from gpuwatchd.diagnosis.silences import apply_silences
+from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.findings import SEVERITIES
 from gpuwatchd.model.gpu import Gpu
@@ -44,6 +45,10 @@ class Verdict:
         gpus = [self._gpu_status(gpu, findings) for gpu in managed]
         stored = [result for record in self.records() for result in record.results]
         skipped = [result for gpu in managed for result in self.skips.get(gpu.id, ())]
+        keys = (
+            baseline_key(gpu.id, each.name) for gpu in managed for each in self.configuration.environments
+        )
+        baselines = [baseline for key in keys if (baseline := self.ledger.baselines.get(key))]
         return Status(
             version=__version__,
             host=socket.gethostname(),
@@ -60,6 +65,11 @@ class Verdict:
                 SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
             ),
             results=(*stored, *skipped),
+            # A card takes its comparison along to another slot.
+            comparisons=tuple(
+                replace(each.comparison, gpu=each.gpu) for each in baselines if each.comparison
+            ),
+            baselines=tuple(each.status for each in baselines),
         )
 
     def records(

@@ -3,6 +3,7 @@
 import sqlite3
 from typing import Any
 
+from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Bookmark, Condition, Hold, KnownEnvironment, KnownGpu, ProbeRecord, Tally
 
@@ -16,6 +17,7 @@ RECORD_TABLES: dict[str, Any] = {
     "tallies": Tally,
     "holds": Hold,
     "bookmarks": Bookmark,
+    "baselines": Baseline,
 }
 
 # Entry N takes a file from version N to N + 1. A released entry never changes.
@@ -33,6 +35,7 @@ _MIGRATIONS = (
         " body TEXT NOT NULL)",
         "CREATE INDEX events_by_time ON events (time)",
     ),
+    ("CREATE TABLE baselines (key TEXT PRIMARY KEY, body TEXT NOT NULL)",),
 )
 SCHEMA_VERSION = len(_MIGRATIONS)
 

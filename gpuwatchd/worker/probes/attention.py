@@ -56,8 +56,8 @@ def _forward(case: Case, device: Device, seed: int, shape: dict[str, int]) -> Wo
     # The math backend also holds the scores three times over, in fp32.
     scores = 0 if backend not in (None, "math") else 3 * 4 * tokens
     require_memory(batch * heads * tokens * (4 * head_size * single[0].element_size() + scores))
-    operands = [operand.repeat(batch, heads, 1, 1) for operand in single]
-    call = partial(torch.nn.functional.scaled_dot_product_attention, *operands, is_causal=True)
+    query, key, value = operands = [operand.repeat(batch, heads, 1, 1) for operand in single]
+    call = partial(torch.nn.functional.scaled_dot_product_attention, query, key, value, is_causal=True)
     flops = 2.0 * batch * heads * tokens**2 * head_size
     return Workload(call, flops, lambda: problem.references[0], chosen_backend(*operands, is_causal=True))
 

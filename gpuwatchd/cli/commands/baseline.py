@@ -1,0 +1,120 @@
+import argparse
+import contextlib
+import time
+
+from msgspec.structs import asdict
+
+from gpuwatchd.cli.comparison_report import EXIT_STATUS, check_outputs, present_comparison
+from gpuwatchd.cli.operator import changing_state, known_gpus, operator_name
+from gpuwatchd.cli.output import OK, print_json
+from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.cli.terminal import Terminal, age, cell
+from gpuwatchd.config.loader import Configuration, load_configuration
+from gpuwatchd.model.baselines import Baseline
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.ledger import Ledger
+from gpuwatchd.model.text import printable
+from gpuwatchd.store.database import Store
+from gpuwatchd.upgrade.baseline_files import BaselineFiles
+from gpuwatchd.upgrade.baselines import accept
+from gpuwatchd.upgrade.comparison import merge
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    configuration = load_configuration(overrides_of(arguments))
+    wants_report = arguments.markdown is not None or arguments.html is not None
+    if arguments.accept:
+        if wants_report:
+            raise UsageError("--markdown and --html go with --show; leave them out")
+        return _accept(arguments, configuration)
+    with (
+        contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
+        store.reading() as ledger,
+    ):
+        baselines = _chosen(ledger, arguments)
+    files = BaselineFiles(configuration.state_dir)
+    if not (arguments.show or wants_report):
+        return _list(baselines, files, configuration, as_json=arguments.json)
+    check_outputs(arguments)
+    comparisons = [files.comparison(each.comparison_file) for each in baselines if each.comparison_file]
+    if not comparisons:
+        raise UsageError("the daemon has compared nothing yet; it does so after the next change of stack")
+    return present_comparison(merge(comparisons), arguments)
+
+
+def _chosen(ledger: Ledger, arguments: argparse.Namespace) -> list[Baseline]:
+    gpus = {gpu.id for gpu in known_gpus(ledger, arguments.gpu)}
+    known = {baseline.environment for baseline in ledger.baselines.values()}
+    for name in set(arguments.names or ()).difference(known):
+        raise UsageError(
+            f"no baseline is of an environment {name!r:.80}; there are: {', '.join(known) or 'none'}"
+        )
+    return [
+        baseline
+        for _, baseline in sorted(ledger.baselines.items())
+        if (not gpus or baseline.gpu in gpus) and baseline.environment in (arguments.names or known)
+    ]
+
+
+def _accept(arguments: argparse.Namespace, configuration: Configuration) -> int:
+    reason = printable(arguments.reason or "", 500) or "no reason given"
+    with changing_state(configuration) as book:
+        chosen = _chosen(book.ledger, arguments)
+        accepted = [each for each in chosen if accept(book, each, by=operator_name(), reason=reason)]
+    if arguments.json:
+        print_json(accepted=[{"gpu": each.gpu, "environment": each.environment} for each in accepted])
+        return OK
+    for each in accepted:
+        print(printable(f"The newest measurement of {each.gpu} in {each.environment} is now its baseline."))
+    if not accepted:
+        print(f"Nothing waits to be accepted in {configuration.state_dir}.")
+    return OK
+
+
+def _list(
+    baselines: list[Baseline], files: BaselineFiles, configuration: Configuration, *, as_json: bool
+) -> int:
+    if as_json:
+        entries = [
+            asdict(each.status)
+            | {
+                "comparison": each.comparison,
+                "file": files.path_of(each.file),
+                "latest_file": files.path_of(each.latest_file),
+            }
+            for each in baselines
+        ]
+        print_json(baselines=entries)
+    elif baselines:
+        terminal = Terminal()
+        terminal.line(f"Baselines in {configuration.state_dir}")
+        terminal.table(
+            ("GPU", "ENVIRONMENT", "BASELINE", "MEASURED", "STACK CHANGED", "VERDICT", "DETAIL"),
+            map(_row, baselines),
+        )
+    else:
+        print(
+            f"No baseline in {configuration.state_dir} yet. The daemon takes one with its first full level."
+        )
+    comparisons = (each.comparison for each in baselines if each.comparison)
+    return max((EXIT_STATUS[each.verdict] for each in comparisons if each.is_open), default=OK)
+
+
+def _row(baseline: Baseline) -> tuple[object, ...]:
+    comparison = baseline.comparison
+    notes = ["a comparison is due when the GPU is idle"] if baseline.owes_comparison else []
+    if comparison:
+        notes += [
+            comparison.summary,
+            *([f"accepted by {comparison.accepted_by}"] if comparison.accepted_by else []),
+        ]
+    notes += [f"slower than its baseline: {', '.join(baseline.slow_cases)}"] if baseline.slow_cases else []
+    notes += [f"behind identical GPUs: {', '.join(baseline.lagging_cases)}"] if baseline.lagging_cases else []
+    moments = (baseline.taken, baseline.measured, baseline.stack_changed)
+    return (
+        baseline.gpu,
+        baseline.environment,
+        *(moment and f"{age(time.time() - moment)} ago" for moment in moments),
+        cell(comparison and comparison.verdict),
+        "; ".join(notes),
+    )

@@ -1,0 +1,36 @@
+"""A comparison to paste into a ticket."""
+
+import re
+
+from gpuwatchd.model.comparison import Comparison
+from gpuwatchd.upgrade.tables import describe_side, tables
+
+# Anything that could be markup, a mention, a link or the end of a cell.
+_NOT_PLAIN = re.compile(r"[\\`*\[\]<>|#@~&!$]|://|www\.|(?<![^\W_])_|_(?![^\W_])")
+
+
+def render_markdown(comparison: Comparison) -> str:
+    lines = [
+        f"## gpuwatchd: {comparison.verdict}",
+        "",
+        f"{_text(comparison.summary)}.",
+        "",
+        f"- Before: {_text(describe_side(comparison.before))}",
+        f"- After: {_text(describe_side(comparison.after))}",
+    ]
+    for advice in comparison.advice:
+        lines += ["", advice]
+    for table in tables(comparison):
+        lines += ["", f"### {table.title}", ""]
+        rows = [table.headings, ["---"] * len(table.headings), *(map(_text, row) for row in table.rows)]
+        lines += [f"| {' | '.join(row)} |" for row in rows] if table.rows else [table.when_empty or ""]
+    return "\n".join(lines) + "\n"
+
+
+def _text(text: str) -> str:
+    """In a code span if need be, which is the one place where no tracker makes links or mentions."""
+    if not _NOT_PLAIN.search(text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    # A table ends its cell at a bar even within a code span, and trackers differ on how one is escaped.
+    return f"{fence} {text.replace('|', '¦')} {fence}"

@@ -1,0 +1,90 @@
+"""Whether two sets of timings differ, where each timing comes from a process of its own.
+
+Yuen's test on the logarithms: Welch's t-test with both tails trimmed, so that an outlier changes nothing.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuwatchd.model.comparison import Pace
+
+MIN_WORKERS = 8
+# The chance that any one of a comparison's intervals misses the truth.
+FAMILY_ERROR = 0.01
+# Ruling out a slowdown needs no allowance for the number of cases, because every case must do so.
+_RULING_OUT_ERROR = 0.05
+_TRIMMED = 0.2
+# Keeps the ends of a hopeless interval finite.
+_WIDEST = math.log(1e6)
+
+
+class Estimate(NamedTuple):
+    pace: Pace
+    # Speed after over speed before, and its interval.
+    ratio: float
+    low: float
+    high: float
+
+
+class _Trimmed(NamedTuple):
+    mean: float
+    variance_of_mean: float
+    kept: int
+
+
+def estimate_speed(
+    before: Sequence[float], after: Sequence[float], *, cases: int, threshold: float, drift: float = 0.0
+) -> Estimate:
+    """From seconds a call. `drift` is the relative noise that all the workers of one side have in common."""
+    old, new = _trim(before), _trim(after)
+    shift = old.mean - new.mean
+    error = math.sqrt(old.variance_of_mean + new.variance_of_mean + drift**2)
+    freedom = _degrees_of_freedom(old, new)
+    margin = min(error * t_quantile(1 - FAMILY_ERROR / (2 * cases), freedom), _WIDEST)
+    practical = math.log1p(threshold)
+    pace: Pace
+    if abs(shift) >= practical and abs(shift) > margin:
+        pace = "faster" if shift > 0 else "slower"
+    elif shift > -practical and shift - error * t_quantile(1 - _RULING_OUT_ERROR, freedom) > -2 * practical:
+        pace = "same"
+    else:
+        pace = "unclear"
+    return Estimate(pace, math.exp(shift), math.exp(shift - margin), math.exp(shift + margin))
+
+
+def _trim(seconds: Sequence[float]) -> _Trimmed:
+    values = sorted(map(math.log, seconds))
+    cut = round(_TRIMMED * len(values))
+    kept = values[cut : len(values) - cut]
+    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    centre = math.fsum(winsorized) / len(values)
+    squares = math.fsum((value - centre) ** 2 for value in winsorized)
+    return _Trimmed(math.fsum(kept) / len(kept), squares / max(1, len(kept) * (len(kept) - 1)), len(kept))
+
+
+def _degrees_of_freedom(*sides: _Trimmed) -> int:
+    spread = sum(side.variance_of_mean**2 / (side.kept - 1) for side in sides)
+    most = sum(side.kept - 1 for side in sides)
+    return (
+        max(1, min(most, int(sum(side.variance_of_mean for side in sides) ** 2 / spread))) if spread else most
+    )
+
+
+def t_quantile(probability: float, freedom: int) -> float:
+    """Student's t, for a probability above a half. SciPy would cost the daemon more than all its memory."""
+    low, high = 0.0, math.pi / 2
+    for _ in range(50):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _central_mass(angle, freedom) < 2 * probability - 1 else (low, angle)
+    return math.sqrt(freedom) * math.tan(high)
+
+
+def _central_mass(angle: float, freedom: int) -> float:
+    """The mass within sqrt(freedom) * tan(angle) of zero, which is a finite series for whole degrees."""
+    odd = freedom % 2
+    term, series = math.cos(angle) ** odd, 0.0
+    for power in range(odd, freedom - 1, 2):
+        series += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * series) if odd else math.sin(angle) * series

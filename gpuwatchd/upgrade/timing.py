@@ -1,0 +1,153 @@
+"""Timing the throughput cases on one GPU, in many short and fresh workers."""
+
+import dataclasses
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from msgspec.structs import asdict, replace
+
+from gpuwatchd.model.environment import Environment
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.results import Result, Visit
+from gpuwatchd.model.snapshot import TimedWorker, Timing
+from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.probing.attempts import AttemptReader
+from gpuwatchd.probing.visit import Visitor
+from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.worker.cases import RUNG, THROUGHPUT, Case, cases_of, ladder
+
+_CONTROL_STEPS = 40_000
+_CONTROL_REPEATS = 15
+
+
+@dataclass
+class Stopwatch:
+    """The workers of one environment."""
+
+    environment: Environment
+    cases: list[Case]
+    workers: list[TimedWorker] = field(default_factory=list)
+    failures: list[Result] = field(default_factory=list)
+    _passes: dict[tuple[object, ...], list[Result]] = field(default_factory=lambda: defaultdict(list))
+
+    def note(self, visit: Visit) -> None:
+        for result in visit.results:
+            if result.outcome == "pass" and result.duration_seconds:
+                self._passes[result.key, tuple(result.shape.values())].append(result)
+        if failures := [result for result in visit.results if result.counts]:
+            self.failures += failures
+            # Whatever broke is not provoked another dozen times.
+            self.cases = []
+
+    def timings(self) -> tuple[Timing, ...]:
+        return tuple(_timing(results) for results in self._passes.values())
+
+
+def reached_rungs(results: Sequence[Result], *, small: bool) -> dict[str, int]:
+    """By case: the highest rung of its ladder on which it passed."""
+    reached: dict[str, int] = {}
+    for result in results:
+        if THROUGHPUT in result.case and result.outcome == "pass":
+            shapes = ladder(result.probe, small=small)
+            if result.shape in shapes:
+                reached[result.key] = max(reached.get(result.key, 0), shapes.index(result.shape))
+    return reached
+
+
+def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
+    """Every rung up to the given ones, so that any two snapshots have a shape in common."""
+    return [
+        dataclasses.replace(case, shape=shape, options={RUNG: rung})
+        for probe in ("gemm", "attention")
+        for case in cases_of(probe, small=small)
+        if case.key in rungs
+        for rung, shape in enumerate(ladder(probe, small=small)[: rungs[case.key] + 1])
+    ]
+
+
+def time_gpu(machine: Machine, gpu: Gpu, watches: Sequence[Stopwatch], plan: RoundPlan) -> str | None:
+    """Give each stopwatch its workers, in turns. Return why that had to stop early, if it had to."""
+    wanted = machine.configuration.settings.upgrade.workers
+    if not any(watch.cases for watch in watches):
+        return None
+    with machine.turns.take([gpu], plan) as turn, ThreadPoolExecutor(1, "reading") as reader:
+        for lap in range(wanted):
+            # ABBA, so that a steady drift favours neither.
+            for watch in reversed(watches) if lap % 2 else watches:
+                if not watch.cases or len(watch.workers) > lap:
+                    continue
+                if reason := turn.interruption() or _run_worker(machine, gpu, watch, plan, turn, reader):
+                    return reason
+    return None
+
+
+def _run_worker(
+    machine: Machine, gpu: Gpu, watch: Stopwatch, plan: RoundPlan, turn: Turn, reader: ThreadPoolExecutor
+) -> str | None:
+    readings: list[Future[Readings]] = []
+    settings = machine.configuration.settings
+    progress = f"timing/worker {len(watch.workers) + 1} of {settings.upgrade.workers}"
+    # The heaviest product of the last dtype, by when the GPU has been at work for a while.
+    heaviest = next((case for case in reversed(watch.cases) if case.probe == "gemm"), watch.cases[-1])
+
+    def on_case(key: str) -> None:
+        if key == heaviest.key and gpu.vendor != "cpu":
+            readings.append(reader.submit(_read, machine, gpu, plan))
+
+    if plan.on_case:
+        plan.on_case(gpu.id, watch.environment.name, progress)
+    turn.on_case = on_case
+    attempts = AttemptReader(gpu, watch.environment, plan.seed, machine.classifier)
+    visitor = Visitor(attempts, settings.probes, turn, None)
+    visit = visitor.visit(watch.cases, {})
+    turn.note_survivors(visitor.survivors)
+    if any(result.failed for result in visit.results):
+        # As unfinished, because passing a few of a probe's cases proves nothing about the others.
+        machine.record_failures(replace(visit, unfinished=frozenset(visit.probes)))
+    if visit.interruption and not any(result.counts for result in visit.results):
+        return visit.interruption
+    watch.note(visit)
+    watch.workers.append(_state(readings[0].result() if readings else Readings(), gpu))
+    return None
+
+
+def _read(machine: Machine, gpu: Gpu, plan: RoundPlan) -> Readings:
+    machine.observe(with_xid_events=plan.unattended)
+    sample = machine.sample
+    return sample.readings.get(gpu.pci_address, Readings()) if sample else Readings()
+
+
+def _state(readings: Readings, gpu: Gpu) -> TimedWorker:
+    return TimedWorker(
+        time=time.time(),
+        clocks_hertz=readings.clocks_hertz,
+        celsius=max((each.celsius for each in readings.temperatures), default=None),
+        power_watts=readings.power_watts,
+        throttle_reasons=tuple(reason for reason, active in readings.throttle_reasons.items() if active),
+        control_seconds=_control_loop() if gpu.vendor == "cpu" else None,
+    )
+
+
+def _control_loop() -> float:
+    times = []
+    for _ in range(_CONTROL_REPEATS):
+        start = time.perf_counter()
+        sum(step * step for step in range(_CONTROL_STEPS))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _timing(results: Sequence[Result]) -> Timing:
+    seconds = tuple(result.duration_seconds or 0.0 for result in results)
+    typical = replace(
+        results[0],
+        duration_seconds=statistics.median(seconds),
+        flops_per_second=statistics.median(result.flops_per_second or 0.0 for result in results),
+    )
+    return Timing(**asdict(typical), seconds=seconds)
