@@ -27,6 +27,9 @@ class ServingSettings(Section, frozen=True, kw_only=True):
         for name, path in paths.items():
             if "\0" in path:
                 raise ValueError(f"{name} holds a NUL character; remove it")
+            # Taken as unset, it would quietly leave the port open to all.
+            if getattr(self, name) and not path:
+                raise ValueError(f"{name} is only spaces; name a file or remove the line")
         for name in ("key_file", "client_ca_file"):
             if paths[name] and not paths["certificate_file"]:
                 raise ValueError(f"{name} has no effect without TLS; set certificate_file too")

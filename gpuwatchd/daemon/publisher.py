@@ -21,7 +21,7 @@ from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.daemon.textfile import Textfile
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
-from gpuwatchd.model.records import Event
+from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.store.database import Store
@@ -39,6 +39,7 @@ class _Edition:
     """One state. Few ask for its JSON or its page, so each is made when first wanted."""
 
     status: Status
+    records: Sequence[ProbeRecord]
     events: Sequence[Event]
     metrics: Reply
     json: Reply | None = None
@@ -85,7 +86,9 @@ class Publisher:
             metrics = self._renderer.render(status, records, tallies, sample, flags)
             metrics += generate_latest(_OptionalFamilies(self._settings, status, textfile_error))
             before = self._edition
-            self._edition = _Edition(status, self._recent_events(), Reply(200, metrics, CONTENT_TYPE))
+            self._edition = _Edition(
+                status, records, self._recent_events(), Reply(200, metrics, CONTENT_TYPE)
+            )
             if textfile:
                 textfile.offer(metrics)
             self._notifier.status(_one_line(status, self.reload_error))
@@ -104,7 +107,7 @@ class Publisher:
     def page(self, problem: str | None) -> Reply:
         edition = self._latest()
         if edition.page is None or edition.page[0] != problem:
-            edition.page = problem, status_page(edition.status, edition.events, problem)
+            edition.page = problem, status_page(edition.status, edition.records, edition.events, problem)
         return edition.page[1]
 
     def _latest(self) -> _Edition:

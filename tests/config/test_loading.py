@@ -78,6 +78,22 @@ def test_a_file_as_editors_save_it(tmp_path, saved):
         ('[[probe]]\nname = "gemm"\nmodel = "x"', "taken"),
         ('[[probe]]\nname = "a"\nscript = "missing.py"', "missing.py does not exist"),
         ('[[probe]]\nname = "a"\nmodel = "x"\nenvironments = ["b"]', "unknown environment 'b'"),
+        ('log_format = "JSON"', "did you mean 'json'?"),
+        ('[serving]\namd_rocm_names = " Amd-SMI "', "did you mean 'amd-smi'?"),
+        ("[serving]\namd_rocm_names = true", "make it a quoted string"),
+        ('[Serving]\ntextfile = "a.prom"', "did you mean 'serving'?"),
+        ('[serving]\n"token_file " = "a"', "did you mean 'token_file'?"),
+        ('[serving]\ntextfile = "/var/lib/node/"', "end in .prom"),
+        ('[serving]\ntextfile = "a.PROM"', "end in .prom"),
+        ('[serving]\nkey_file = "a"', "set certificate_file too"),
+        ('[serving]\ncertificate_file = ""\nclient_ca_file = "a"', "set certificate_file too"),
+        ('[serving]\ncertificate_file = "a"\nclient_names = ["a"]', "set client_ca_file too"),
+        ('[serving]\ntoken_file = " "', "token_file is only spaces"),
+        ('[serving]\ntoken_file = "a\\u0000"', "token_file holds a NUL"),
+        ('listen = "off"', "like 127.0.0.1:20835, or none"),
+        ('listen = "localhost: 80"', "not HOST:PORT"),
+        ('[[probe]]\nname = "a"\nmodel = "x"\ndtype = "BF16 "', "did you mean 'bf16'?"),
+        ('[[environment]]\nname = "a "\npython = "x"', "a space at an end"),
         (b"# caf\xe9", "line 1, is not UTF-8"),
         pytest.param("#" * (1 << 20) + "\n", "limit of 1 MiB", id="huge"),
         pytest.param("a = " + "[" * 5000, "nested", id="deep"),
@@ -86,6 +102,16 @@ def test_a_file_as_editors_save_it(tmp_path, saved):
 def test_a_mistake_is_named(tmp_path, content, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         check_configuration(load(tmp_path, content))
+
+
+def test_spaces_around_paths_and_the_case_of_none_do_not_matter(tmp_path):
+    configuration = load(tmp_path, 'listen = " NONE "\n[serving]\ntextfile = " a.prom "\ntoken_file = "t "')
+    serving = configuration.settings.serving
+    assert (configuration.address, serving.textfile, serving.token_file) == (
+        None,
+        str(tmp_path / "a.prom"),
+        str(tmp_path / "t"),
+    )
 
 
 def test_the_command_line_outranks_the_file(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuwatchd.daemon.http_connection import Reply
 from gpuwatchd.daemon.page.markup import Markup, tag
 from gpuwatchd.daemon.page.sections import sections
-from gpuwatchd.model.records import Event
+from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
 
 _REFRESH_SECONDS = 15
@@ -23,12 +23,14 @@ _LINKS = Markup('<a href="metrics">metrics</a> · <a href="api/v1/status">JSON</
 _STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
 
 
-def status_page(status: Status, events: Sequence[Event], problem: str | None) -> Reply:
+def status_page(
+    status: Status, records: Sequence[ProbeRecord], events: Sequence[Event], problem: str | None
+) -> Reply:
     """`problem` is what is wrong with the daemon itself."""
     title = f"{'daemon trouble' if problem else status.health}: {status.host} · gpuwatchd"
     head = tag("head", _HEAD, tag("title", title), tag("style", Markup(_STYLE)))
     footer = tag("footer", f"gpuwatchd {status.version} · refreshes every {_REFRESH_SECONDS} s · ", _LINKS)
-    body = tag("body", tag("main", sections(status, events, problem)), footer)
+    body = tag("body", tag("main", sections(status, records, events, problem)), footer)
     page = f'<!doctype html><html lang="en">{head.source}{body.source}</html>\n'
     headers = (("Content-Security-Policy", _policy()), ("Referrer-Policy", "no-referrer"))
     return Reply(200, page.encode(), "text/html; charset=utf-8", headers)

@@ -5,22 +5,26 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from gpuwatchd.daemon.page.markup import Content, Markup, section, table, tag
+from gpuwatchd.daemon.page.upgrades import upgrades
 from gpuwatchd.daemon.page.words import age, badge, name, prose
 from gpuwatchd.model.findings import HEALTH_STATES
-from gpuwatchd.model.records import Condition, Event, Hold
-from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
+from gpuwatchd.model.records import Condition, Event, Hold, ProbeRecord
 from gpuwatchd.model.status import GpuStatus, Status
 
 _GIB = 1 << 30
 _MAX_FINDINGS = 50
 _MAX_EVIDENCE_LINES = 6
 _MAX_FAILED_CASES = 3
+_SAME_ROUND_SECONDS = 120
 
 
-def sections(status: Status, events: Sequence[Event], problem: str | None) -> Iterator[Content]:
+def sections(
+    status: Status, records: Sequence[ProbeRecord], events: Sequence[Event], problem: str | None
+) -> Iterator[Content]:
     yield _header(status, problem)
     yield section("GPUs", table(("GPU", "Name", "Verdict", "Why", "Verified", "Load"), _gpu_rows(status)))
     yield section("Findings", _findings(status))
+    yield section("Since the stack last changed", upgrades(status))
     yield section(
         "Holds",
         table(
@@ -28,7 +32,9 @@ def sections(status: Status, events: Sequence[Event], problem: str | None) -> It
             ((h.name, name(h.gpu or "all"), h.by, _hold_end(h, status.time), h.reason) for h in status.holds),
         ),
     )
-    yield section("Last probes", table(("GPU", "Environment", "Probed", "Cases"), _probe_rows(status)))
+    yield section(
+        "Last probes", table(("GPU", "Environment", "Probed", "Cases"), _probe_rows(records, status.time))
+    )
     yield section(
         "Recent events",
         table(("Time", "GPU", "Event", "Cause", "Detail"), map(_event_row, reversed(events)))
@@ -61,7 +67,7 @@ def _header(status: Status, problem: str | None) -> Iterator[Markup]:
         "header",
         tag("h1", f"{status.host}: ", tag("b", status.health)),
         tag("p", f"{tally or 'No managed GPU'} · as of {moment}", style="faint"),
-        (tag("p", prose(note)) for note in status.notes),
+        (tag("p", note) for note in status.notes),
         style="unknown" if problem else status.health,
     )
 
@@ -143,33 +149,39 @@ def _hold_end(hold: Hold, now: float) -> str:
     return "with its job" if hold.for_job else "on resume"
 
 
-def _probe_rows(status: Status) -> Iterator[Sequence[Content]]:
-    runs: dict[tuple[str, str], dict[str, list[Result]]] = defaultdict(lambda: defaultdict(list))
-    for result in status.results:
-        if result.case != ALL_CASES:
-            runs[result.gpu, result.environment][result.probe].append(result)
-    probed = {gpu.id: f"{age(status.time - gpu.last_probed)} ago" for gpu in status.gpus if gpu.last_probed}
+def _probe_rows(records: Sequence[ProbeRecord], now: float) -> Iterator[Sequence[Content]]:
+    runs: dict[tuple[str, str], list[ProbeRecord]] = defaultdict(list)
+    for record in records:
+        runs[record.gpu, record.environment].append(record)
     for (gpu, environment), probes in runs.items():
-        failed = [result for results in probes.values() for result in results if result.counts]
+        latest = max(record.finished for record in probes)
+        failed = [result for record in probes for result in record.results if result.counts]
         yield (
             name(gpu),
             environment,
-            probed.get(gpu),
+            tag("span", f"{age(now - latest)} ago", style="whole"),
             (
-                tag("div", (_probe(probe, results) for probe, results in probes.items()), style="probes"),
+                tag("div", (_probe(record, latest, now) for record in probes), style="probes"),
                 (tag("small", f"{r.key}: {r.message or r.outcome:.200}") for r in failed[:_MAX_FAILED_CASES]),
             ),
         )
 
 
-def _probe(probe: str, results: Sequence[Result]) -> Markup:
-    outcome = probe_outcome(results)
-    passes, failures = sum(r.outcome == "pass" for r in results), sum(r.counts for r in results)
-    if outcome == "skipped":
+def _probe(record: ProbeRecord, latest: float, now: float) -> Markup:
+    passes = sum(result.outcome == "pass" for result in record.results)
+    failures = sum(result.counts for result in record.results)
+    if record.outcome == "skipped":
         words = "skipped"
     else:
-        words = f"{passes} pass" if outcome == "pass" else f"{failures} {outcome}, {passes} pass"
-    return tag("span", f"{probe} ", tag("b", words, style="failed" if failures else outcome))
+        words = f"{failures} {record.outcome}, {passes} pass" if failures else f"{passes} pass"
+    # The full level runs far less often than the quick one.
+    is_older = latest - record.finished > _SAME_ROUND_SECONDS
+    return tag(
+        "span",
+        f"{record.probe} ",
+        tag("b", words, style="failed" if failures else record.outcome),
+        tag("span", f" {age(now - record.finished)} ago", style="faint") if is_older else None,
+    )
 
 
 def _event_row(event: Event) -> Sequence[Content]:
