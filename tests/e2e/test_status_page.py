@@ -1,6 +1,7 @@
 """The status page of a running daemon, in Chromium."""
 
 import re
+import zlib
 
 from tests.e2e.browser import render
 from tests.lab import HSA_EXCEPTION, eventually
@@ -16,6 +17,11 @@ def text_of(dom):
     return " ".join(re.sub(r"<[^>]*>", " ", dom.partition("<body>")[2]).split())
 
 
+def corner_colour(png):
+    # A row starts with the number of its filter, and no filter changes an image's first pixel.
+    return zlib.decompressobj().decompress(png.partition(b"IDAT")[2], 4)[1:].hex()
+
+
 def test_a_healthy_machine_turns_failed_with_cause_advice_and_events(lab, tmp_path):
     cards = [lab.add_amd(), lab.add_amd()]
     daemon = lab.daemon()
@@ -29,19 +35,19 @@ def test_a_healthy_machine_turns_failed_with_cause_advice_and_events(lab, tmp_pa
     lab.run("pause", "--gpu", cards[0].id, "--name", "riser", "--reason", "a new riser is being fitted")
     status = daemon.until(lambda status: status["health"] == "failed" and status["holds"])
     found = status["findings"][0]
-    light, dark = render(daemon.url), render(daemon.url, dark=True)
-    (tmp_path / "failed.png").write_bytes(light.png)
+    light, dark = render(daemon.url, height=1330), render(daemon.url, height=1330, dark=True)
+    # The picture in docs/serving.md is a copy of this.
+    (tmp_path / "status-page.png").write_bytes(light.png)
     text = text_of(light.dom)
     assert f"{cards[1].id} AMD Instinct MI210 failed {found['cause']}" in text
     assert f"What to do: {found['advice'].partition('`')[0].strip()}" in text
     assert f"{cards[1].id} raised {found['cause']}" in text
     assert "on resume a new riser is being fitted" in text
-    # The policy let the style sheet in, or the console would say so and the two would look alike.
     assert light.console == []
-    assert light.png != dark.png
+    assert (corner_colour(light.png), corner_colour(dark.png)) == ("f5f6f8", "12151a")
 
 
-def test_hostile_text_stays_text_behind_a_token(lab, tmp_path):
+def test_hostile_text_stays_text_behind_a_token(lab):
     lab.add_amd(name=HOSTILE)
     lab.settings["environment"][0]["name"] = HOSTILE.replace("\u202e", "")
     lab.settings["silence"].append({"cause": "pcie_error", "reason": HOSTILE})
@@ -52,8 +58,7 @@ def test_hostile_text_stays_text_behind_a_token(lab, tmp_path):
     eventually(lambda: "is degraded" in daemon.log)
     lab.run("pause", "--reason", HOSTILE)
     eventually(lambda: "The host is" in daemon.log)
-    page = render(daemon.url.replace("//", f"//me:{TOKEN}@"), width=500, height=3000)
-    (tmp_path / "hostile.png").write_bytes(page.png)
+    page = render(daemon.url.replace("//", f"//me:{TOKEN}@"))
     assert page.console == []
     assert not re.search("<script|<img|<title>ran|\u202e", page.dom)
     assert page.dom.count('&lt;script&gt;document.title="ran"') >= 5

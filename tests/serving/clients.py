@@ -21,9 +21,9 @@ class Authority:
         self.file = folder / f"{name}.pem"
         self._ca.cert_pem.write_to_path(self.file)
 
-    def issue(self, name="server", **options):
-        """Write a certificate for the loopback address, and return the settings that name it."""
-        leaf = self._ca.issue_cert("127.0.0.1", **options)
+    def issue(self, name="server", host="127.0.0.1"):
+        """Write a certificate and its key, and return the settings that name it."""
+        leaf = self._ca.issue_cert(host)
         certificate, key = self.folder / f"{name}.crt", self.folder / f"{name}.key"
         leaf.cert_chain_pems[0].write_to_path(certificate)
         leaf.private_key_pem.write_to_path(key)

@@ -48,7 +48,7 @@ def _row(comparison: ComparisonStatus, now: float) -> Sequence[Content]:
             prose(comparison.summary),
             map(_speed, slowest),
             comparison.accepted_by and tag("small", f"Accepted by {comparison.accepted_by}."),
-            tag("small", prose("See `gpuwatchd baseline`, and `--accept` it if it may stay."))
+            tag("small", prose("See `gpuwatchd baseline`; add `--accept` to keep this result."))
             if comparison.is_open
             else None,
         ),
