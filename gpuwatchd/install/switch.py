@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Callable
 
+import psutil
+
 from gpuwatchd.config.locations import SYSTEM_STATE
 from gpuwatchd.install.changes import Changes
 from gpuwatchd.install.layout import SERVICE, USER
@@ -21,7 +23,7 @@ def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> boo
     was_running = service_property("ActiveState") in ("active", "reloading")
     was_enabled = service_property("UnitFileState") == "enabled"
     had_docker = USER in (members_of("docker") or ())
-    if not changes.new and was_running and docker == had_docker:
+    if not changes.new and was_running and docker == had_docker and not _runs_older_code():
         run("systemctl", "enable", SERVICE)
         return not was_enabled
     say(f"{'Restarting' if was_running else 'Starting'} {SERVICE}")
@@ -47,6 +49,14 @@ def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> boo
             raise UsageError(f"the service did not start, and {result}; the reason: {error}") from None
         raise
     return True
+
+
+def _runs_older_code() -> bool:
+    """pip may have upgraded the admin's own virtual environment in place, which changes no file of ours."""
+    try:
+        return psutil.Process(int(service_property("MainPID"))).create_time() < os.stat(__file__).st_ctime
+    except psutil.Error:
+        return True
 
 
 def _start() -> None:

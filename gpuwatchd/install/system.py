@@ -5,6 +5,7 @@ import fcntl
 import grp
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ from gpuwatchd.model.errors import UsageError
 TOOL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LOCK = "/run/gpuwatchd-install.lock"
 _JOURNAL_LINES = 8
+_ENDING_SIGNALS = (signal.SIGHUP, signal.SIGTERM)
 
 
 def attempt(*argv: str) -> subprocess.CompletedProcess[str]:
@@ -41,6 +43,8 @@ def administering() -> Iterator[None]:
         raise UsageError("systemd is not running here; start `gpuwatchd run` from this machine's own init")
     lock = os.open(_LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     umask = os.umask(0o022)
+    # A dropped connection must unwind like Ctrl-C, and not leave the service stopped.
+    handlers = {number: signal.signal(number, signal.default_int_handler) for number in _ENDING_SIGNALS}
     try:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -48,6 +52,8 @@ def administering() -> Iterator[None]:
             raise UsageError("another install or uninstall is running; wait for it") from None
         yield
     finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
         os.umask(umask)
         os.close(lock)
 
