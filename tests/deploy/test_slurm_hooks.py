@@ -36,6 +36,7 @@ def test_a_job_holds_its_gpu_from_prolog_to_epilog(lab):
     assert holds(lab) == [*repair, ("job-7", second.id)]
     assert hooks.run("epilog", **JOB) == ""
     assert holds(lab) == repair
+    assert [event["kind"] for event in lab.json("events")["events"]] == ["paused"]
 
 
 def test_without_a_daemon_a_job_holds_everything_and_a_verifying_epilog_still_releases(lab):

@@ -1,9 +1,11 @@
 """deploy/slurm under a real Slurm, beside the real daemon on made-up GPUs."""
 
 import signal
+from pathlib import Path
 
 import pytest
 
+from gpuwatchd.host.jobs import slurm_job_exists
 from tests.deploy.hooks import Hooks
 from tests.e2e.slurm_cluster import Cluster
 from tests.lab import causes, eventually, healths
@@ -102,7 +104,10 @@ def test_jobs_hold_their_own_gpus_and_run_whatever_is_wrong_with_gpuwatchd(lab, 
     assert held(daemon) == {(f"job-{whole}", first.id)}
     shard = cluster.start_job("--gres=shard:1")
     assert held(daemon) == {(f"job-{whole}", first.id), (f"job-{shard}", second.id)}
+    # What keeps a hold after its first minute, and ends one whose epilog never ran.
+    assert slurm_job_exists(Path("/"), whole)
     cluster.end_job(whole)
+    eventually(lambda: not slurm_job_exists(Path("/"), whole), "its step daemon to end")
     assert held(daemon) == {(f"job-{shard}", second.id)}
     cluster.end_job(shard)
     cluster.end_job(on_cpu)

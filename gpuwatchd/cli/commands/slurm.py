@@ -11,7 +11,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.holds import place_hold, release_hold, wait_until_let_go
+from gpuwatchd.rounds.holds import place_hold, wait_until_let_go
 from gpuwatchd.rounds.inventory import remembered_gpus
 from gpuwatchd.slurm.allocation import has_gpus, job_gpus
 from gpuwatchd.slurm.health_check import check_health, daemon_status
@@ -61,7 +61,9 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     gpus = None if arguments.whole_node else job_gpus(known, os.environ, configuration.sysroot)
     ids = [gpu.id for gpu in gpus] if gpus else None
     with changing_state(configuration) as book:
-        holds = _hold(book, f"job-{job}", job, ids or [None])
+        holds = _holds(book, f"job-{job}", job, ids or [None])
+        # With no event, here or in the epilog: a busy queue would push the faults out of the history.
+        book.ledger.holds.update({hold.key: hold for hold in holds})
     wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
     return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
 
@@ -75,7 +77,7 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
         with changing_state(configuration) as book:
             released = [hold for hold in book.ledger.holds.values() if hold.name == f"job-{job}"]
             for hold in released:
-                release_hold(book, hold, "was released", _BY)
+                del book.ledger.holds[hold.key]
             remaining, since = list(book.ledger.holds.values()), book.now
     summary = f"Job {job} holds no GPU any more."
     overdue = sorted(overdue_gpus(status, released, remaining, arguments.verify_after)) if status else []
@@ -86,7 +88,8 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     status = daemon_status(configuration)
     # To the daemon this is a job arriving, so a round that it cuts short is skipped and never failed.
     with changing_state(configuration) as book:
-        _hold(book, f"after-job-{job}", job, overdue, until=book.now + _HANDOVER_SECONDS)
+        for hold in _holds(book, f"after-job-{job}", job, overdue, until=book.now + _HANDOVER_SECONDS):
+            place_hold(book.ledger, hold)
     fields["probed"] = probed = sorted(probed_since(status, overdue, since))
     summary += f" Overdue: {', '.join(overdue)}. Probed in time: {', '.join(probed) or 'none'}."
     if status.health == "failed":
@@ -98,16 +101,13 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     return summary, fields
 
 
-def _hold(
+def _holds(
     book: Book, name: str, job: str, places: Sequence[str | None], until: float | None = None
 ) -> list[Hold]:
-    holds = [
+    return [
         Hold(name=name, gpu=gpu, by=_BY, since=book.now, until=until, slurm_job=job, boot_id=book.boot_id)
         for gpu in places
     ]
-    for hold in holds:
-        place_hold(book.ledger, hold)
-    return holds
 
 
 def _controller(arguments: argparse.Namespace) -> Controller:
