@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 # How soon a pause, another process's check or a kernel message is noticed.
 _GLANCE_SECONDS = 0.5
 _SHORTEST_REST_SECONDS = 0.05
+_RETRY_SECONDS = 60
 _JOB_LOG_SECONDS = 2.0
 _STALLED_MARGIN_SECONDS = 60
 _STALL_CHECK_SECONDS = 5
@@ -46,6 +47,8 @@ class Service:
         self._full = FullLevel(self.machine)
         self.has_published = threading.Event()
         self._stop = threading.Event()
+        # A round that fails sets this too, to call off its other workers, so it cannot be `_stop` itself.
+        self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
         self._round_is_due = True
         self._next_round = self._time_of_next_round()
@@ -58,7 +61,7 @@ class Service:
     def start(self) -> None:
         self._threads = [
             self._loop("watch", self._watch, self._rest),
-            self._loop("probe", self._probe, lambda: None),
+            self._loop("probe", self._probe, self._rest_after_failure),
             self._loop("stall", self._publish_if_stalled, lambda: self._stop.wait(_STALL_CHECK_SECONDS)),
         ]
         if patterns := self.configuration.settings.logs.jobs:
@@ -67,6 +70,7 @@ class Service:
 
     def stop(self) -> None:
         self._stop.set()
+        self._stop_round.set()
         self._wake_prober.set()
         self.machine.close()
         deadline = time.monotonic() + _STOP_SECONDS
@@ -95,6 +99,11 @@ class Service:
         wake = min(self._turn_began + glance, self._next_round)
         # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
         time.sleep(max(_SHORTEST_REST_SECONDS, wake - now))
+
+    def _rest_after_failure(self) -> None:
+        if "probe" in self._failing:
+            self._round_is_due = True
+            self._stop.wait(min(_RETRY_SECONDS, float(self.configuration.settings.probes.interval)))
 
     def _loop(self, name: str, step: Callable[[], None], rest: Callable[[], object]) -> threading.Thread:
         def repeat() -> None:
@@ -145,6 +154,7 @@ class Service:
     def _probe(self) -> None:
         self._wake_prober.wait()
         self._wake_prober.clear()
+        self._stop_round = threading.Event()
         if self._stop.is_set() or not self.machine.has_looked:
             return
         # A round that comes due during a pause of the host waits for its end.
@@ -152,7 +162,7 @@ class Service:
         if scheduled:
             self._round_is_due = False
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
-        plan = RoundPlan(stop=self._stop, unattended=True, resting=resting_cases)
+        plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
         if gpus or scheduled:
             quick = replace(plan, beside_holders=True)
             inspect = scheduled or self._has_stack_warning()

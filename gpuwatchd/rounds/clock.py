@@ -64,6 +64,7 @@ def _shift(ledger: Ledger, step: float, now: float) -> None:
     for table, past, deadlines in (
         (ledger.conditions, ("since", "last_seen"), ("escalates_at", "expires_at")),
         (ledger.probes, ("finished", "last_passed"), ()),
+        (ledger.baselines, ("taken", "measured", "ended", "stack_changed"), ()),
         (ledger.holds, ("since",), ("until",)),
     ):
         table.update({key: moved(record, past, deadlines) for key, record in table.items()})

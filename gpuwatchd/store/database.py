@@ -29,8 +29,7 @@ from gpuwatchd.store.connection import (
     write_records,
     write_turn,
 )
-from gpuwatchd.store.disk import disk_refuses_writes, is_disk_trouble
-from gpuwatchd.store.folder import prepare_state_folder
+from gpuwatchd.store.disk import is_disk_trouble, require_state_folder
 from gpuwatchd.store.history import EventFilter, append_events, prune_events, select_events
 from gpuwatchd.store.merging import merged, unsaved
 from gpuwatchd.store.salvage import catch_up_with, finish_rebuilding, is_ahead, rebuild
@@ -50,8 +49,7 @@ class Store:
     """
 
     def __init__(self, folder: Path, history: HistorySettings) -> None:
-        if not disk_refuses_writes(folder):
-            prepare_state_folder(folder)
+        require_state_folder(folder)
         self.history = history
         self.error: str | None = None
         self._path = folder / DATABASE_NAME

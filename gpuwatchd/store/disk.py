@@ -4,6 +4,8 @@ import errno
 import tempfile
 from pathlib import Path
 
+from gpuwatchd.store.folder import prepare_state_folder
+
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
@@ -11,8 +13,13 @@ def is_disk_trouble(error: OSError) -> bool:
     return error.errno in _DISK_ERRORS
 
 
-def disk_refuses_writes(folder: Path) -> bool:
-    """Whether `folder` is there, on a disk that is full, read-only or failing."""
+def require_state_folder(folder: Path) -> None:
+    """Like `prepare_state_folder`, but content with one on a disk that is full, read-only or failing."""
+    if not _disk_refuses_writes(folder):
+        prepare_state_folder(folder)
+
+
+def _disk_refuses_writes(folder: Path) -> bool:
     try:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
