@@ -139,7 +139,7 @@ def test_a_wrong_configuration_is_never_put_in_place(controller, machine):
 
 
 def test_a_host_that_cannot_be_measured_is_not_upgraded(controller, machine):
-    machine.sh("gpuwatchd pause")
+    machine.sh("gpuwatchd pause --gpu cpu")
     done = controller.upgrade(BROKEN, gpuwatchd_upgrade_wait="1s")
     machine.sh("gpuwatchd resume")
     assert done.returncode != 0

@@ -268,7 +268,7 @@ def test_an_upgrade_keeps_the_history_and_the_opt_ins(machine):
     assert (upgraded["exit"], upgraded["changed"]) == (0, True), upgraded
     status = machine.json("gpuwatchd status")
     assert (status["version"], status["holds"][0]["reason"]) == ("99.0", "from before")
-    assert machine.service("RestrictNamespaces") == "no"
+    assert "user" in machine.service("RestrictNamespaces").split()
     assert "docker" not in machine.sh("id gpuwatchd") + machine.service("SupplementaryGroups")
     assert len(list(machine.path("/opt/gpuwatchd/releases").iterdir())) == 2
 
