@@ -1,5 +1,6 @@
 """A stub driver's accounts of real processes, and the vendors' tools that print them."""
 
+import contextlib
 import json
 import os
 import threading
@@ -47,7 +48,9 @@ class AccountingDriver:
             requests = list(self._contexts.iterdir())
             for gpu, pid in ended:
                 self._held[gpu].remove(pid)
-                gpu.stop_job(pid)
+                # KFD has one folder for a process, however many GPUs it uses.
+                with contextlib.suppress(FileNotFoundError):
+                    gpu.stop_job(pid)
             for request in requests:
                 pid, masks = request.name.split()
                 self._open(int(pid), [gpu for gpu in self._gpus if gpu.uuid in masks.split(",")])
