@@ -30,6 +30,15 @@ for group in $CGROUPS; do echo $$ >"$group/cgroup.procs"; done
 mount -t tmpfs tmpfs /run
 while LD_LIBRARY_PATH=$LIBRARIES "$@"; [ $? = 133 ]; do :; done
 """
+_SSH = """#!/bin/bash
+echo "${{@: -2:1}}" >>{folder}/visited
+init=$(pgrep --parent "$(pgrep --parent {supervisor})" --exact systemd 2>/dev/null)
+[[ -S /proc/${{init:-none}}/root/run/systemd/private ]] || exit 255
+{enter} "${{@: -1}}"
+status=$?
+# Killed by the shutdown, which to ssh is a lost connection.
+exit $((status > 128 ? 255 : status))
+"""
 
 
 def copy_source(target):
@@ -62,6 +71,7 @@ class Container:
         self.write("/etc/hosts", "127.0.0.1 localhost node\n")
         self.write("/etc/hostname", "node\n")
         self.path("/home/alice").mkdir()
+        self.path("/usr/sbin/shutdown").symlink_to("../bin/systemctl")
         binds = [f"{TOOLS / 'wheels'}:/srv/wheels", f"{sys.prefix}:{Path(LAB_PYTHON).parents[1]}"]
         # The environment's interpreter is a link into this.
         binds += [sys.base_prefix] if sys.base_prefix != "/usr" else []
@@ -139,12 +149,8 @@ class Container:
     def write_ssh(self):
         """A stand-in for ssh that runs the command in here, and notes the host that it was asked for."""
         program = self.folder / "ssh"
-        program.write_text(
-            f'#!/bin/bash\necho "${{@: -2:1}}" >>{self.folder}/visited\n'
-            f'init=$(pgrep --parent "$(pgrep --parent {self._process.pid})" --exact systemd 2>/dev/null)\n'
-            "[[ -S /proc/${init:-none}/root/run/systemd/private ]] || exit 255\n"
-            f'exec {shlex.join(_nsenter("INIT")).replace("INIT", "$init")} "${{@: -1}}"\n'
-        )
+        enter = shlex.join(_nsenter("INIT")).replace("INIT", '"$init"')
+        program.write_text(_SSH.format(folder=self.folder, supervisor=self._process.pid, enter=enter))
         program.chmod(0o755)
         return program
 

@@ -5,6 +5,7 @@ folder=$TOOLS/systemd
 mkdir -p "$folder"
 cd "$folder"
 
+debian_packages git procps
 packages=systemd,acl,dbus,make,procps,python3,python3-venv,sudo
 if [[ $(cat root.done 2>/dev/null) != "$packages" ]]; then
   debian_packages mmdebstrap debian-archive-keyring
