@@ -79,15 +79,15 @@ def _check_header(header: _Header, name: str) -> None:
 
 def _why_unreadable(text: str, error: Exception) -> str:
     # A crash can leave the rest of a file as zeros.
-    text = text.rstrip("\0 \t\r\n")
-    if not text:
+    if not (text := text.rstrip("\0 \t\r\n")):
         return "is empty, so truncated or never written; take a new snapshot"
     opening = re.sub(r"\s", "", text[:_HEAD_CHARACTERS])
     if not _MARK.search(text) and not f'{{"format":"{FORMAT}"'.startswith(opening):
         return "is not a gpuwatchd snapshot; make one with `gpuwatchd snapshot`"
     with contextlib.suppress(RecursionError):
         try:
-            msgspec.json.decode(text, type=_Header)
+            # Without the start of a number that the cut has left unfinished.
+            msgspec.json.decode(re.sub(r"(?<=\d)(\.|[eE][-+]?)$", "", text), type=_Header)
         except msgspec.DecodeError as again:
             if "truncated" in str(again):
                 return _TRUNCATED

@@ -5,6 +5,7 @@ Yuen's test on the logarithms: Welch's t-test with both tails trimmed, so that a
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gpuwatchd.model.comparison import Pace
@@ -14,7 +15,10 @@ MIN_WORKERS = 8
 FAMILY_ERROR = 0.01
 # Ruling out a slowdown needs no allowance for the number of cases, because every case must do so.
 _RULING_OUT_ERROR = 0.05
-_TRIMMED = 0.2
+# A disturbance only ever slows a worker down, so more of the slow ones are set aside.
+_SLOW_TRIMMED = 1 / 3
+_FAST_TRIMMED = 0.1
+_MOST_FREEDOM = 60
 # Keeps the ends of a hopeless interval finite.
 _WIDEST = math.log(1e6)
 
@@ -40,8 +44,9 @@ def estimate_speed(
     old, new = _trim(before), _trim(after)
     shift = old.mean - new.mean
     error = math.sqrt(old.variance_of_mean + new.variance_of_mean + drift**2)
-    freedom = _degrees_of_freedom(old, new)
-    margin = min(error * t_quantile(1 - FAMILY_ERROR / (2 * cases), freedom), _WIDEST)
+    freedom = _degrees_of_freedom(error**2, old, new)
+    # Two tails a case, each halved again because the test is too bold that far out with so few workers.
+    margin = min(error * t_quantile(1 - FAMILY_ERROR / (4 * cases), freedom), _WIDEST)
     practical = math.log1p(threshold)
     pace: Pace
     if abs(shift) >= practical and abs(shift) > margin:
@@ -55,22 +60,21 @@ def estimate_speed(
 
 def _trim(seconds: Sequence[float]) -> _Trimmed:
     values = sorted(map(math.log, seconds))
-    cut = round(_TRIMMED * len(values))
-    kept = values[cut : len(values) - cut]
-    winsorized = [kept[0]] * cut + kept + [kept[-1]] * cut
+    fast, slow = (int(share * len(values)) for share in (_FAST_TRIMMED, _SLOW_TRIMMED))
+    kept = values[fast : len(values) - slow]
+    winsorized = [kept[0]] * fast + kept + [kept[-1]] * slow
     centre = math.fsum(winsorized) / len(values)
     squares = math.fsum((value - centre) ** 2 for value in winsorized)
     return _Trimmed(math.fsum(kept) / len(kept), squares / max(1, len(kept) * (len(kept) - 1)), len(kept))
 
 
-def _degrees_of_freedom(*sides: _Trimmed) -> int:
+def _degrees_of_freedom(variance: float, *sides: _Trimmed) -> int:
+    """Welch and Satterthwaite's, in which the drift counts as known."""
     spread = sum(side.variance_of_mean**2 / (side.kept - 1) for side in sides)
-    most = sum(side.kept - 1 for side in sides)
-    return (
-        max(1, min(most, int(sum(side.variance_of_mean for side in sides) ** 2 / spread))) if spread else most
-    )
+    return max(1, int(min(_MOST_FREEDOM, variance**2 / spread))) if spread else _MOST_FREEDOM
 
 
+@lru_cache(maxsize=256)
 def t_quantile(probability: float, freedom: int) -> float:
     """Student's t, for a probability above a half. SciPy would cost the daemon more than all its memory."""
     low, high = 0.0, math.pi / 2

@@ -193,5 +193,5 @@ def test_a_file_cut_anywhere_is_called_truncated(data):
     whole = encode_snapshot(decoded(document())).rstrip()
     part = whole[: data.draw(st.integers(0, len(whole) - 1))]
     # Just after a decimal point, the decoder sees a bad number before it sees the end.
-    with pytest.raises(UsageError, match="truncated|damaged" if part.endswith(b".") else "truncated"):
+    with pytest.raises(UsageError, match="truncated"):
         decode_snapshot(part, "file")
