@@ -15,6 +15,7 @@ from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.full_level import FullLevel
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.process.heap import trim_heap
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
@@ -168,6 +169,7 @@ class Service:
             inspect = scheduled or self._has_stack_warning()
             self._quick.note(self.machine.run_round(gpus, quick, inspect=inspect, on_change=self._publish))
             self._full.look_again()
+            trim_heap()
         if isolate_new_failures(self.machine, plan):
             self._publish()
         if not self._stop.is_set():

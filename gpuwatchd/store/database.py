@@ -286,10 +286,11 @@ class Store:
         connection, ledger = self._begin(), self._ledger
         if copy := self._spare.is_due(ledger):
             self._spare.announce(ledger)
+        changes = connection.total_changes
         for table in RECORD_TABLES:
             write_records(connection, table, *unsaved(self._saved[table], getattr(ledger, table)))
-        if ledger.new_events:
-            append_events(connection, ledger.new_events)
+        append_events(connection, ledger.new_events)
+        if connection.total_changes != changes:
             prune_events(connection, self.history, time.time())
         connection.commit()
         ledger.new_events.clear()
