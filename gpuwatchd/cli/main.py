@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     try:
-        arguments = build_parser().parse_args(words)
+        arguments = build_parser(*words[:1]).parse_args(words)
         status: int = importlib.import_module(f"gpuwatchd.cli.commands.{arguments.command}").execute(
             arguments
         )

@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import functools
 from typing import Any, NoReturn
 
 from gpuwatchd import __version__
@@ -22,7 +23,8 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(first_word: str | None = None) -> argparse.ArgumentParser:
+    """If `first_word` is `status`, which must be quick, the other commands are left out."""
     parser = _Parser(
         prog="gpuwatchd",
         description="Runs verified transformer kernels on each GPU and says whose problem each failure is.",
@@ -44,9 +46,13 @@ def build_parser() -> argparse.ArgumentParser:
             common.add_argument("--json", action="store_true", help="print one JSON object")
         return sub
 
+    status = functools.partial(command, "status", "show what the running daemon knows", _EXIT_STATUS)
+    if first_word == "status":
+        status()
+        return parser
     _run_options(command("run", "probe on a schedule and serve metrics", _DURATIONS, json=False))
     _check_options(command("check", "run one round now, with or without a daemon", _EXIT_STATUS))
-    command("status", "show what the running daemon knows", _EXIT_STATUS)
+    status()
     _explain_options(
         command(
             "explain",

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from msgspec.structs import replace
-from rich.text import Text
 
-from gpuwatchd.cli.terminal import Terminal, age, cell
+from gpuwatchd.cli.cells import Cell, cell
+from gpuwatchd.cli.terminal import Terminal, age
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
@@ -143,7 +143,7 @@ def _print_probes(terminal: Terminal, status: Status) -> None:
         )
 
 
-def _probe_cell(results: Sequence[Result]) -> Text:
+def _probe_cell(results: Sequence[Result]) -> Cell:
     outcome = probe_outcome(results)
     if outcome == "skipped":
         return cell("skipped" if results else "")

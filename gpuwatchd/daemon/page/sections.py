@@ -4,9 +4,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from gpuwatchd.daemon.ages import age
 from gpuwatchd.daemon.page.markup import Content, Markup, section, table, tag
 from gpuwatchd.daemon.page.upgrades import upgrades
-from gpuwatchd.daemon.page.words import age, badge, name, prose
+from gpuwatchd.daemon.page.words import badge, name, prose
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Condition, Event, Hold, ProbeRecord
 from gpuwatchd.model.status import GpuStatus, Status

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from gpuwatchd.daemon.ages import age
 from gpuwatchd.daemon.page.markup import Content, Markup, table, tag
-from gpuwatchd.daemon.page.words import age, badge, name, prose
+from gpuwatchd.daemon.page.words import badge, name, prose
 from gpuwatchd.model.baselines import ComparisonStatus
 from gpuwatchd.model.comparison import Speed, StackChange
 from gpuwatchd.model.status import Status

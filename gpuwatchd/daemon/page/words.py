@@ -21,10 +21,3 @@ def prose(text: str) -> Content:
     if len(parts) % 2 == 0:
         return text
     return [tag("code", part) if number % 2 else part for number, part in enumerate(parts)]
-
-
-def age(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{max(seconds, 0):.0f} s"
