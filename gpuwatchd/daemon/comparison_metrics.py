@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from prometheus_client import Metric
-
 from gpuwatchd.daemon.families import family
 from gpuwatchd.model.comparison import VERDICTS, ChangeKind
 from gpuwatchd.model.status import Status
@@ -12,7 +10,7 @@ from gpuwatchd.model.status import Status
 _PLACE = ("gpu", "environment")
 
 
-def comparison_families(status: Status) -> Iterator[Metric]:
+def comparison_families(status: Status) -> Iterator[str]:
     baselines = [((each.gpu, each.environment), each) for each in status.baselines]
     yield family(
         "baseline_timestamp_seconds",

@@ -1,13 +1,10 @@
 """Rendering the state as Prometheus text. docs/metrics.md lists every series."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-
-from prometheus_client import Metric, generate_latest
-from prometheus_client.registry import Collector
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpuwatchd.daemon.comparison_metrics import comparison_families
-from gpuwatchd.daemon.families import family
+from gpuwatchd.daemon.families import exposition, family
 from gpuwatchd.daemon.telemetry_metrics import telemetry_families
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -23,20 +20,26 @@ _PROBE = ("gpu", "environment", "probe")
 _FORESEEN_FAILURES = ("hsa_exception", "blas_init_failed", "wrong_result", "crashed", "unclassified")
 
 
-class _Families(Collector):
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
+class _Part:
+    """Families that are rendered again only when what they are made from has changed."""
 
-    def collect(self) -> Iterable[Metric]:
-        return (each for each in self._families if each.samples)
+    def __init__(self) -> None:
+        self._source: object = None
+        self._text = b""
+
+    def text(self, source: object, families: Callable[[], Iterable[str]]) -> bytes:
+        if source != self._source:
+            self._text = exposition(families())
+        # Even if equal, so that the next comparison is one of identities and the old one can be freed.
+        self._source = source
+        return self._text
 
 
 class MetricsRenderer:
-    """Renders the probes' many series again only when a probe has run."""
+    """Most series change only with a round, and a new reading must not cost their rendering."""
 
     def __init__(self) -> None:
-        self._records: Sequence[ProbeRecord] = ()
-        self._probe_text = b""
+        self._counters, self._comparisons, self._probes = _Part(), _Part(), _Part()
 
     def render(
         self,
@@ -46,23 +49,23 @@ class MetricsRenderer:
         sample: HostSample | None,
         flags: dict[str, bool],
     ) -> bytes:
-        if records != self._records:
-            self._records, self._probe_text = records, _text(_probe_families(records))
-        families = (
-            *_daemon_families(status, flags),
-            *_gpu_families(status),
-            *_counter_families(status, list(tallies)),
-            *comparison_families(status),
-            *(telemetry_families(sample) if sample else ()),
+        gpus = [gpu.id for gpu in status.gpus if gpu.state != "partitioned"]
+        environments = [environment.name for environment in status.environments]
+        probes = list(dict.fromkeys((*QUICK_PROBES, *(result.probe for result in status.results))))
+        counted = (gpus, environments, probes, list(tallies))
+        parts = (
+            exposition((*_daemon_families(status, flags), *_gpu_families(status))),
+            self._counters.text(counted, lambda: _counter_families(*counted)),
+            self._comparisons.text(
+                (status.baselines, status.comparisons), lambda: comparison_families(status)
+            ),
+            exposition(telemetry_families(sample) if sample else ()),
+            self._probes.text(records, lambda: _probe_families(records)),
         )
-        return _text(families) + self._probe_text
+        return b"".join(parts)
 
 
-def _text(families: Iterable[Metric]) -> bytes:
-    return generate_latest(_Families(families))
-
-
-def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Metric]:
+def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[str]:
     yield family("build_info", "The version of gpuwatchd.", ["version"], [([status.version], 1)])
     yield family(
         "state_timestamp_seconds",
@@ -80,7 +83,7 @@ def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Metric]
     )
 
 
-def _gpu_families(status: Status) -> Iterator[Metric]:
+def _gpu_families(status: Status) -> Iterator[str]:
     gpus = status.gpus
     yield family(
         "gpu_info",
@@ -109,14 +112,14 @@ def _gpu_families(status: Status) -> Iterator[Metric]:
     )
 
 
-def _counter_families(status: Status, tallies: Sequence[Tally]) -> Iterator[Metric]:
-    gpus = [gpu.id for gpu in status.gpus if gpu.state != "partitioned"]
+def _counter_families(
+    gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], tallies: Sequence[Tally]
+) -> Iterator[str]:
     counts = {(tally.metric, *tally.labels.values()): tally.value for tally in tallies}
-    probes = dict.fromkeys((*QUICK_PROBES, *(result.probe for result in status.results)))
     runs = [
-        (gpu, environment.name, probe, outcome)
+        (gpu, environment, probe, outcome)
         for gpu in gpus
-        for environment in status.environments
+        for environment in environments
         for probe in probes
         for outcome in OUTCOMES
     ]
@@ -143,7 +146,7 @@ def _counter_families(status: Status, tallies: Sequence[Tally]) -> Iterator[Metr
     )
 
 
-def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[Metric]:
+def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[str]:
     ran = [((r.gpu, r.environment, r.probe), r) for r in records if r.outcome != "skipped"]
     yield family(
         "probe_success",

@@ -8,11 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
 from gpuwatchd.config.serving import ServingSettings
+from gpuwatchd.daemon.families import exposition, family
 from gpuwatchd.daemon.http_connection import Reply
 from gpuwatchd.daemon.metrics import CONTENT_TYPE, MetricsRenderer
 from gpuwatchd.daemon.page.document import status_page
@@ -84,7 +82,7 @@ class Publisher:
                 )
             flags = {"reload": self.reload_error is None, "store": store_error is None}
             metrics = self._renderer.render(status, records, tallies, sample, flags)
-            metrics += generate_latest(_OptionalFamilies(self._settings, status, textfile_error))
+            metrics += exposition(_optional_families(self._settings, status, textfile_error))
             before = self._edition
             self._edition = _Edition(
                 status, records, self._recent_events(), Reply(200, metrics, CONTENT_TYPE)
@@ -122,18 +120,14 @@ class Publisher:
             return self._edition.events if self._edition else ()
 
 
-@dataclass(frozen=True)
-class _OptionalFamilies(Collector):
-    settings: ServingSettings
-    status: Status
-    textfile_error: str | None
-
-    def collect(self) -> Iterator[Metric]:
-        if self.settings.textfile:
-            meaning = "0 if the last write of the file for node_exporter failed."
-            yield GaugeMetricFamily("gpuwatchd_textfile_success", meaning, self.textfile_error is None)
-        if self.settings.amd_rocm_names != "off":
-            yield from rocm_families(self.status, self.settings.amd_rocm_names)
+def _optional_families(
+    settings: ServingSettings, status: Status, textfile_error: str | None
+) -> Iterator[str]:
+    if settings.textfile:
+        meaning = "0 if the last write of the file for node_exporter failed."
+        yield family("textfile_success", meaning, [], [([], textfile_error is None)])
+    if settings.amd_rocm_names != "off":
+        yield from rocm_families(status, settings.amd_rocm_names)
 
 
 def _one_line(status: Status, reload_error: str | None) -> str:

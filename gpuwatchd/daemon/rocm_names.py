@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import Metric
-from prometheus_client.core import GaugeMetricFamily
-
 from gpuwatchd.config.serving import RocmNames
+from gpuwatchd.daemon.families import family
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.status import GpuStatus, Status
 from gpuwatchd.model.telemetry import Readings
@@ -25,11 +23,8 @@ _LOCATIONS = {"temp1": "sensor1"}
 _Row = tuple[str, tuple[str, ...], float | None]
 
 
-def rocm_families(status: Status, tool: RocmNames) -> list[Metric]:
-    families = {
-        name: GaugeMetricFamily(f"amd_rocm_gpu_{name}", meaning, labels=("card", *labels))
-        for name, (meaning, labels) in _GAUGES.items()
-    }
+def rocm_families(status: Status, tool: RocmNames) -> list[str]:
+    series: dict[str, list[tuple[tuple[str, ...], float | None]]] = {name: [] for name in _GAUGES}
     # Through amd-smi, that exporter repeats the whole memory as the part that the host can see.
     prefix, memory_types = ("", ("vram", "vis")) if tool == "amd-smi" else ("card", ("vram",))
     unread = {gpu.id: gpu.readings for gpu in status.gpus}
@@ -37,9 +32,11 @@ def rocm_families(status: Status, tool: RocmNames) -> list[Metric]:
         # A card's sensors go under the number of its first partition.
         readings = unread.pop(device.pci_address, None) or Readings()
         for name, labels, value in (*_sensors(readings), *_memory(device, readings, memory_types)):
-            if value is not None:
-                families[name].add_metric((f"{prefix}{number}", *labels), value)
-    return [family for family in families.values() if family.samples]
+            series[name].append(((f"{prefix}{number}", *labels), value))
+    return [
+        family(name, meaning, ("card", *labels), series[name], prefix="amd_rocm_gpu_")
+        for name, (meaning, labels) in _GAUGES.items()
+    ]
 
 
 def _devices(status: Status) -> list[Gpu]:

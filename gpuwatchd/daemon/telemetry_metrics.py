@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
-from prometheus_client import Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
+from gpuwatchd.daemon.families import family
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import Readings
 
@@ -103,21 +101,21 @@ _SPECS = (
 )
 
 
-def telemetry_families(sample: HostSample) -> Iterator[Metric]:
+def telemetry_families(sample: HostSample) -> Iterator[str]:
     for spec in _SPECS:
         rows = (
             ((gpu, *labels), value)
             for gpu, readings in sample.readings.items()
             for labels, value in spec.rows(readings)
         )
-        yield from _family(f"gpu_{spec.name}", spec.help, ("gpu", *spec.labels), rows)
+        yield family(f"gpu_{spec.name}", spec.help, ("gpu", *spec.labels), rows)
     yield from _process_families(sample)
     yield from _collector_families(sample)
 
 
-def _process_families(sample: HostSample) -> Iterator[Metric]:
+def _process_families(sample: HostSample) -> Iterator[str]:
     counts = (((gpu,), sum(not each.graphics for each in found)) for gpu, found in sample.processes.items())
-    yield from _family("gpu_processes", "Processes computing on the GPU.", ("gpu",), counts)
+    yield family("gpu_processes", "Processes computing on the GPU.", ("gpu",), counts)
     by_user: Counter[tuple[str, ...]] = Counter()
     # A process on a partition is listed on its card too, and must not be counted twice.
     parents = {gpu.parent for gpu in sample.gpus}
@@ -125,12 +123,10 @@ def _process_families(sample: HostSample) -> Iterator[Metric]:
         for process in found:
             if gpu not in parents and process.user and process.memory_bytes is not None:
                 by_user[gpu, process.user] += process.memory_bytes
-    yield from _family(
-        "gpu_user_memory_bytes", "GPU memory held by a user.", ("gpu", "user"), by_user.items()
-    )
+    yield family("gpu_user_memory_bytes", "GPU memory held by a user.", ("gpu", "user"), by_user.items())
 
 
-def _collector_families(sample: HostSample) -> Iterator[Metric]:
+def _collector_families(sample: HostSample) -> Iterator[str]:
     for name, field, help_text in (
         (
             "success",
@@ -141,14 +137,4 @@ def _collector_families(sample: HostSample) -> Iterator[Metric]:
         ("last_success_timestamp_seconds", "last_success", "When the source last answered in full."),
     ):
         rows = (((status.name,), getattr(status, field)) for status in sample.collectors)
-        yield from _family(f"collector_{name}", help_text, ("collector",), rows)
-
-
-def _family(name: str, help_text: str, labels: tuple[str, ...], rows: Iterable[_Row]) -> Iterator[Metric]:
-    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = kind(f"gpuwatchd_{name}", help_text, labels=labels)
-    for values, value in rows:
-        if value is not None:
-            family.add_metric(values, float(value))
-    if family.samples:
-        yield family
+        yield family(f"collector_{name}", help_text, ("collector",), rows)

@@ -4,10 +4,8 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from prometheus_client import generate_latest
 
 from gpuwatchd.daemon.telemetry_metrics import telemetry_families
 from gpuwatchd.model.host import HostSample
@@ -15,7 +13,7 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings
 
 
 def scrape(sample):
-    return generate_latest(SimpleNamespace(collect=lambda: telemetry_families(sample))).decode()
+    return "".join(telemetry_families(sample))
 
 
 def series(text):
