@@ -90,7 +90,8 @@ def measure(prometheus: Prometheus) -> None:
     compared = number("count(gpu:gpuwatchd_speed_against_peers:min_ratio)")
     if prometheus.rule_errors() or not gpus == compared == HOSTS * GPUS_PER_HOST:
         raise SystemExit(
-            f"the rules saw {gpus:.0f} GPUs and compared {compared:.0f}: {prometheus.rule_errors()}"
+            f"the rules saw {gpus:.0f} GPUs and compared {compared:.0f}. "
+            f"Is the machine too busy to scrape them? Errors: {prometheus.rule_errors()}"
         )
 
     print(f"{gpus:.0f} GPUs on {HOSTS} hosts, {number('count(ALERTS)'):.0f} alerts")

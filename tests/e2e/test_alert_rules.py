@@ -320,10 +320,12 @@ def test_only_an_unaccepted_regression_fires(fleet):
 
 def test_speed_is_compared_like_with_like(fleet):
     add_peers(fleet, 8)
+    for number in range(5):
+        fleet.host(f"other_cpu{number}").speed(1e12 * (1 + number), shape="256x256x256")
     fleet.host("within_the_spread").speed(88e12)
     fleet.host("other_card", name="MI100").speed(50e12)
     fleet.host("other_torch", torch="2.4.1").speed(50e12)
-    fleet.host("other_shape").speed(50e12, shape="1024")
+    fleet.host("other_shape").speed(50e12, shape="16x4x1024x128")
     fleet.host("other_case").speed(50e12, case="throughput-fp32")
     fleet.host("partition").speed(10e12, gpu=f"{GPU}-p1").set("gpu_info", 1, gpu=f"{GPU}-p1", name="MI210")
     for instance, compared in (("not_measured_again", -900), ("measured_again", -300)):

@@ -14,6 +14,7 @@ def _start_job(lab, gpu, daemon):
 def upgraded_nvidia_host(lab):
     """Its new driver is slower and breaks a case. The workers are doubles, since a baseline takes many."""
     gpu, stack = lab.add_nvidia(), Stack(lab, "lab")
+    stack.set(top=3)
     lab.configure("probes", interval="1s", full_interval="1s")
     first = lab.daemon()
     eventually(lambda: first.series("baseline_timestamp_seconds"), "a baseline")

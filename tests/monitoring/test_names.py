@@ -8,6 +8,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwatchd.diagnosis.causes import catalogue
+from gpuwatchd.upgrade.tables import shape_text
+from gpuwatchd.worker.cases import ladder
 from tests.lab import REPOSITORY, Lab
 from tests.monitoring import promql
 from tests.monitoring.files import ALERTS, DASHBOARDS, PROMETHEUS, RULES, panels
@@ -74,6 +76,16 @@ def test_every_cause_that_is_named_exists():
     assert patterns
     for alternative in (each for pattern in patterns for each in pattern.split("|")):
         assert any(re.fullmatch(alternative, cause) for cause in catalogue()), alternative
+
+
+def test_peers_are_compared_at_one_shape_of_each_ladder():
+    (pattern,) = (
+        value for text, _ in uses() for _, label, _, value in promql.matchers(text) if label == "shape"
+    )
+    for probe in ("gemm", "attention"):
+        assert (
+            sum(bool(re.fullmatch(pattern, shape_text(shape))) for shape in ladder(probe, small=False)) == 1
+        )
 
 
 def test_every_alert_that_alertmanager_names_exists():
