@@ -49,7 +49,7 @@ def main() -> None:
     print(f"speed ratios from {min(ratios):.2f} to {max(ratios):.2f}")
     median = statistics.median(seconds)
     print(
-        f"a snapshot: {median:.0f} s, {median / BUDGET_SECONDS:.2f} of the budget; at most {max(seconds):.0f} s"
+        f"a snapshot: {median:.0f} s, {median / BUDGET_SECONDS:.2f} of the budget; worst {max(seconds):.0f} s"
     )
 
 

@@ -20,7 +20,7 @@ def comparison_families(status: Status) -> Iterator[str]:
     )
     yield family(
         "baseline_flops_per_second",
-        "The median of many fresh workers in the newest measurement, at each shape.",
+        "The trimmed mean of many fresh workers in the newest measurement, at each shape.",
         [*_PLACE, "probe", "case", "shape"],
         (
             ((*place, r.probe, r.case, r.shape), r.flops_per_second)

@@ -17,7 +17,7 @@ Seconds = Annotated[float, Meta(ge=1e-12, le=1e6)]
 
 
 class Timing(Result, frozen=True, kw_only=True):
-    """A throughput case at one shape. Its duration and rate are medians, and its error is the first one's."""
+    """A throughput case at one shape. Its duration and rate are typical ones, its error the first's."""
 
     # Of one call, in each worker.
     seconds: tuple[Seconds, ...]

@@ -17,7 +17,7 @@ _KINDS: tuple[ChangeKind, ...] = get_args(ChangeKind)
 _BESIDE_THE_POINT = ("job", "selftest", "baseline")
 _NOISE_ADVICE = (
     "The timings are too noisy to rule out a slowdown. Compare again when the machine is quiet, "
-    "raise --workers, or interleave two live environments with --python OLD --python NEW."
+    "or raise --workers. Two live environments, as in --python OLD --python NEW, give the sharpest answer."
 )
 _GAP_ADVICE = (
     "Some of it could not be compared. Remove the reason that is given and compare again, "

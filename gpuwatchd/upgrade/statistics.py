@@ -58,6 +58,11 @@ def estimate_speed(
     return Estimate(pace, math.exp(shift), math.exp(shift - margin), math.exp(shift + margin))
 
 
+def typical_seconds(seconds: Sequence[float]) -> float:
+    """The figure that a comparison's ratio is made of."""
+    return math.exp(_trim(seconds).mean)
+
+
 def _trim(seconds: Sequence[float]) -> _Trimmed:
     values = sorted(map(math.log, seconds))
     fast, slow = (int(share * len(values)) for share in (_FAST_TRIMMED, _SLOW_TRIMMED))

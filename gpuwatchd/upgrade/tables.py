@@ -10,7 +10,6 @@ from gpuwatchd.model.text import printable
 
 _CASES_NAMED = 3
 _CELL_CHARACTERS = 400
-_PACES = {"unclear": "too noisy to tell"}
 
 
 class Table(NamedTuple):
@@ -59,7 +58,7 @@ def tables(comparison: Comparison) -> list[Table]:
         _table(
             "Speed",
             ("GPU", "Environment", "Case", "Shape", "Before", "After", "Ratio", "Interval", "Reading"),
-            map(_speed_row, comparison.speeds),
+            (_speed_row(speed, comparison.threshold) for speed in comparison.speeds),
         ),
         _gap_table("Failing in both", "Cause", comparison.still_failing),
         _gap_table("Not compared", "Why", comparison.not_compared),
@@ -67,7 +66,11 @@ def tables(comparison: Comparison) -> list[Table]:
     return [table for table in built if table.rows or table.when_empty]
 
 
-def _speed_row(speed: Speed) -> tuple[str, ...]:
+def _speed_row(speed: Speed, threshold: float) -> tuple[str, ...]:
+    readings = {
+        "unclear": "too noisy to tell",
+        "same": "not slower" if speed.ratio > 1 + threshold else "same",
+    }
     return (
         speed.gpu,
         speed.environment,
@@ -77,7 +80,7 @@ def _speed_row(speed: Speed) -> tuple[str, ...]:
         rate_text(speed.flops_per_second_after),
         f"{speed.ratio:.3g}",
         f"{speed.low:.3g} to {speed.high:.3g}",
-        _PACES.get(speed.pace, speed.pace),
+        readings.get(speed.pace, speed.pace),
     )
 
 

@@ -20,6 +20,7 @@ from gpuwatchd.probing.visit import Visitor
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.upgrade.statistics import typical_seconds
 from gpuwatchd.worker.cases import RUNG, THROUGHPUT, Case, cases_of, ladder
 
 _CONTROL_STEPS = 40_000
@@ -145,9 +146,6 @@ def _control_loop() -> float:
 
 def _timing(results: Sequence[Result]) -> Timing:
     seconds = tuple(result.duration_seconds or 0.0 for result in results)
-    typical = replace(
-        results[0],
-        duration_seconds=statistics.median(seconds),
-        flops_per_second=statistics.median(result.flops_per_second or 0.0 for result in results),
-    )
+    duration, flops = typical_seconds(seconds), (results[0].flops_per_second or 0.0) * seconds[0]
+    typical = replace(results[0], duration_seconds=duration, flops_per_second=flops / duration)
     return Timing(**asdict(typical), seconds=seconds)

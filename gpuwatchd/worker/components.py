@@ -22,7 +22,7 @@ _PACKAGE = re.compile(
 )
 _LIBRARY = re.compile(
     r"lib(cublas(?:Lt)?|cudart|cudnn|nccl|amdhip64|hsa-runtime64|rocblas|hipblas(?:lt)?|MIOpen|rccl"
-    r"|aotriton\w*|drm_amdgpu|mkl_core|openblas\w*|dnnl)(?:-[\w.-]+?)?\.so((?:\.\d+)*)"
+    r"|aotriton\w*|drm_amdgpu|mkl_core|openblas|dnnl)p?(?:-[\w.-]+?)?\.so((?:\.\d+)*)"
 )
 _VARIABLE = re.compile(
     r"(CUDA|CUBLAS(LT)?|CUDNN|NCCL|RCCL|NVIDIA|HSA|HIP(BLASLT)?|ROC[MR]|ROCBLAS|MIOPEN|AMD|GPU|(PY)?TORCH"
@@ -78,10 +78,8 @@ def _libraries() -> dict[str, str]:
             version = match[2].lstrip(".")
             with contextlib.suppress(OSError):
                 # A wheel's copy has little or none of its version in its name, so its size tells two apart.
-                exact = version.count(".") >= 2
-                found[f"library.{match[1]}"] = (
-                    version if exact else f"{version} ({os.path.getsize(path)} bytes)".lstrip()
-                )
+                size = "" if version.count(".") >= 2 else f" ({os.path.getsize(path)} bytes)"
+                found[f"library.{match[1]}"] = f"{version or match[0]}{size}"
     return found
 
 

@@ -5,11 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpuwatchd.worker.cases import cases_of
 from gpuwatchd.worker.checks import bits
 from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.errors import UnsupportedError
 from gpuwatchd.worker.probes import memory
 from gpuwatchd.worker.probes.attention_backends import only_backend
+from gpuwatchd.worker.session import run_case
+from tests.probes.test_detection import PRODUCTS, Tamper
 
 
 def on_the_host(vendor, major):
@@ -25,6 +28,20 @@ def test_only_a_residue_is_removed_from_a_radeons_product(dtype):
     expected = torch.tensor([0, 0, 1, 7, 2.5, 0.125, float("inf")], dtype=dtype)
     assert torch.equal(bits(on_the_host("amd", 11).without_residue(product)), bits(expected))
     assert on_the_host("amd", 11).without_residue(torch.full((1,), float("nan"), dtype=dtype)).isnan()
+
+
+@pytest.mark.parametrize(
+    ("major", "off_by", "outcome"), [(11, 0, "pass"), (11, 1, "wrong_result"), (9, 0, "wrong_result")]
+)
+@pytest.mark.parametrize("name", ["exact_plain-fp16", "exact_bias-fp16", "exact_batched-bf16"])
+def test_a_radeons_residue_is_no_wrong_result(name, major, off_by, outcome):
+    def leave_residue(output, call):
+        output.sub_(2e-7 * (1 + call))
+        output.view(-1)[7] += off_by * (call == 9)
+
+    case = next(case for case in cases_of("gemm", small=True) if case.name == name)
+    with Tamper(PRODUCTS, leave_residue):
+        assert run_case(case, on_the_host("amd", major), 1)["outcome"] == outcome
 
 
 @pytest.mark.parametrize(
@@ -51,12 +68,19 @@ def test_a_backends_refusal_is_a_skip_and_its_failure_is_not(message, raised):
         raise RuntimeError(message)
 
 
+MIG_IS_FULL = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":830'
+
+
+def test_a_full_mig_instance_is_out_of_memory(lab):
+    assert lab.json("explain", stdin=f"RuntimeError: {MIG_IS_FULL}\n")["root"]["cause"] == "out_of_memory"
+
+
 def test_a_full_mig_instance_ends_the_memory_probes_allocations(monkeypatch):
     blocks = iter(range(18))
 
     def empty(*_, **__):
         if (block := next(blocks, None)) is None:
-            raise RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830')
+            raise RuntimeError(MIG_IS_FULL)
         return block
 
     monkeypatch.setattr(torch, "empty", empty)

@@ -87,7 +87,9 @@ def _gemm(setup: Setup, failure: Result) -> Body:
     draw = "return torch.randn(shape).to(DTYPE)"
     if kind == "exact":
         largest = int(math.sqrt((256 if case.dtype == "bf16" else 2048) / (shape["k"] + 1)))
-        tolerance = 0.0
+        # RDNA's half-precision products leave a residue; this is still below one unit of any sum.
+        rdna = (setup.gpu.arch or "").startswith("gfx1") and case.dtype != "fp32"
+        tolerance = 2.0**-12 if rdna else 0.0
         draw = (
             "# Integers this small add up exactly in any order.\n"
             f"    values = torch.randint({2 * largest}, shape) - {largest}\n"

@@ -75,15 +75,20 @@ def _multiply_once(operands: _Operands, device: Device) -> tuple[torch.Tensor, f
     return device.timed(operands.multiply)
 
 
+def _multiply_exactly(operands: _Operands, device: Device) -> tuple[torch.Tensor, float]:
+    output, seconds = _multiply_once(operands, device)
+    return device.without_residue(output), seconds
+
+
 def _exact(case: Case, device: Device, inputs: Inputs) -> Measurement:
     magnitude = int(math.sqrt(_EXACT_SUM[case.dtype] / (case.shape["k"] + 1)))
     host = _draw_operands(case, partial(inputs.nonzero_integers, largest=magnitude))
     operands = host.map(device.put)
-    first, seconds = _multiply_once(operands, device)
+    first, seconds = _multiply_exactly(operands, device)
     times = [seconds]
     comparison = _verify_exactly(first, host.map(to_host), inputs)
     while len(times) < EXACT_REPEATS and not comparison.mismatch:
-        output, seconds = _multiply_once(operands, device)
+        output, seconds = _multiply_exactly(operands, device)
         if not torch.equal(bits(output), bits(first)):
             index = first_true((bits(output) != bits(first)).cpu())
             comparison = _inexact(output, index, first[index].item(), repeat=len(times))
