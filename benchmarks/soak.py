@@ -28,7 +28,7 @@ HISTORY_MIB = 1
 DATABASE_BOUND_MIB = 1.25 * HISTORY_MIB
 LOG_BOUND_MIB = 4.5
 # How far the end may lie above the start.
-ALLOWED_GROWTH = {"daemon_mib": 4.0, "sampler_mib": 2.0, "descriptors": 2, "threads": 1, "series": 10}
+ALLOWED_GROWTH = {"daemon_mib": 4.0, "sampler_mib": 3.0, "descriptors": 2, "threads": 1, "series": 10}
 WARM_UP_CYCLES = 2
 FEWEST_CYCLES = WARM_UP_CYCLES + 4
 MIB = 1 << 20

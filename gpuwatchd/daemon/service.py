@@ -15,7 +15,7 @@ from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.full_level import FullLevel
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.diagnosis.logs import Classifier
-from gpuwatchd.process.heap import trim_heap
+from gpuwatchd.process.heap import share_one_heap, trim_heap
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
@@ -39,6 +39,7 @@ class Service:
     def __init__(
         self, configuration: Configuration, store: Store, classifier: Classifier, publisher: Publisher
     ) -> None:
+        share_one_heap()
         self.configuration = configuration
         self.machine = Machine(configuration, store, classifier)
         self._store = store

@@ -1,12 +1,18 @@
-"""Handing freed memory back to the kernel."""
+"""Keeping glibc from holding on to freed memory. Another C library has no such calls, and no need of them."""
 
 import contextlib
 import ctypes
 
 _C_LIBRARY = ctypes.CDLL(None)
+_M_ARENA_MAX = -8
+
+
+def share_one_heap() -> None:
+    """Each round's threads would otherwise spread over more arenas, although the GIL lets one run at once."""
+    with contextlib.suppress(AttributeError):
+        _C_LIBRARY.mallopt(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:
-    """glibc keeps what each of a round's threads freed in an arena of its own. musl has no such call."""
     with contextlib.suppress(AttributeError):
         _C_LIBRARY.malloc_trim(0)

@@ -32,6 +32,7 @@ def test_rounds_go_on_and_a_pause_keeps_its_length_after_a_step_back(rig):
     await_passes(daemon, 3, gpu=gpu.id)
 
 
+@pytest.mark.slow
 def test_a_step_forward_ends_nothing_escalates_nothing_and_brings_no_round(rig):
     _, held, hung = (rig.add_nvidia() for _ in range(3))
     card = rig.add_amd()

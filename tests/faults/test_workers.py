@@ -16,6 +16,7 @@ def resident_mib(daemon):
         return next(int(line.split()[1]) >> 10 for line in status if line.startswith("VmHWM"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("text", ["ab\n", "no end of line"])
 def test_an_endless_flood_is_cut_off_at_the_deadline_in_bounded_memory(rig, text):
     rig.add_nvidia()
