@@ -5,19 +5,41 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 # PyPI's torch drives NVIDIA GPUs and CPUs. AMD GPUs need the ROCm build, which only PyTorch's own index has.
 ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
-# Options for `gpuwatchd run` or pytest.
+# Options for `gpuwatchd run`, `gpuwatchd install` or pytest.
 ARGS ?=
+# `comparisons` and `soak` take half an hour each, so they run only when named.
+BENCHMARKS ?= $(filter-out comparisons soak,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 
-.PHONY: run test lint bench peers clean
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run install uninstall test test-slow test-gpu e2e lint bench peers clean
 
 run: $(VENV)/.torch
 	exec $(BIN)/gpuwatchd run $(ARGS)
 
+# The systemd service, as root. It gets a virtual environment of its own, without torch.
+install:
+	scripts/install-service $(ARGS)
+
+uninstall:
+	scripts/install-service --remove $(ARGS)
+
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
+
+# The acceptance run on real GPUs.
+test-gpu: $(VENV)/.dev
+	$(BIN)/pytest tests/gpu $(ARGS)
+
+# Against real services, which it installs on Debian. It needs root or sudo.
+e2e: $(VENV)/.dev
+	scripts/e2e $(abspath $(BIN))/python $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,15 +48,15 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	set -e; for name in $(basename $(notdir $(wildcard benchmarks/*.py))); do \
-		echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done
+	PYTHON=$(abspath $(BIN))/python scripts/install-bench-peers
+	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done
 
 # Real programs that some tests compare with or run in. Without them, those tests are skipped.
 peers:
 	scripts/install-peers
 
 clean:
-	rm -rf $(VENV) .peers build dist
+	rm -rf $(VENV) .peers .e2e build dist
 
 $(VENV)/.daemon: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' \

@@ -1,7 +1,7 @@
 """Real comparisons of a stack that has not changed, and how long a snapshot takes.
 
 Each snapshot is compared with the one before it. None may be regressed, and a snapshot of one device
-must take under three minutes.
+must take under three minutes. Options that are not listed here go to `gpuwatchd snapshot`.
 """
 
 import argparse
@@ -29,13 +29,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=20)
     parser.add_argument("--state-dir", help="keep the snapshots here")
-    arguments = parser.parse_args()
+    arguments, for_snapshot = parser.parse_known_args()
     seconds, verdicts, ratios = [], Counter[str](), []
     with tempfile.TemporaryDirectory() as scratch:
         state = arguments.state_dir or scratch
         for number in range(arguments.count + 1):
             start = time.monotonic()
-            snapshot = gpuwatchd(state, "snapshot", f"s{number}", "--replace")
+            snapshot = gpuwatchd(state, "snapshot", f"s{number}", "--replace", *for_snapshot)
             seconds.append((time.monotonic() - start) / len(snapshot["runs"]))
             if number:
                 comparison = gpuwatchd(state, "compare", f"s{number - 1}", f"s{number}")

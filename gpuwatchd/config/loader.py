@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.address import NO_PORT, parse_address
 from gpuwatchd.config.durations import Duration
-from gpuwatchd.config.locations import default_config_file, default_state_dir
+from gpuwatchd.config.locations import default_config_file, default_state_dir, service_user
 from gpuwatchd.config.serving import SERVING_PATHS, LogFormat
 from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
 from gpuwatchd.config.toml_file import read_toml
@@ -20,6 +20,7 @@ from gpuwatchd.model.errors import UsageError
 class Overrides(Struct, frozen=True, kw_only=True):
     """The command-line options that outrank the file."""
 
+    command: str | None = None
     config: str | None = None
     state_dir: str | None = None
     sysroot: str | None = None
@@ -68,7 +69,8 @@ def load_configuration(overrides: Overrides) -> Configuration:
         stored,
         listen=(stored.listen if overrides.listen is None else overrides.listen).strip(),
         log_format=overrides.log_format or stored.log_format,
-        state_dir=_first_path(overrides.state_dir, stored.state_dir, folder) or str(default_state_dir()),
+        state_dir=_first_path(overrides.state_dir, stored.state_dir, folder)
+        or str(default_state_dir(for_daemon=overrides.command == "run")),
         sysroot=_first_path(overrides.sysroot, stored.sysroot, folder) or "/",
         serving=replace(stored.serving, **serving_paths),
         probes=replace(
@@ -90,6 +92,11 @@ def load_configuration(overrides: Overrides) -> Configuration:
         raise UsageError(f"sysroot {settings.sysroot} is not a folder; name the one that holds sys and proc")
     own_python = Environment(name="default", kind="default", argv=(sys.executable,), user=overrides.user)
     environments = tuple(map(_environment, settings.environment)) or (own_python,)
+    if user := service_user(Path(settings.state_dir)):
+        ad_hoc = set(map(_program, overrides.python))
+        environments = tuple(
+            each if each.user or each.name in ad_hoc else replace(each, user=user) for each in environments
+        )
     names = frozenset((*(each.name for each in environments), *(each.name for each in stored.environment)))
     return Configuration(file=file, settings=settings, environments=environments, environment_names=names)
 

@@ -1,6 +1,7 @@
 """Opening the database's file, and reading and writing its records."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import sqlite3
@@ -11,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from gpuwatchd.store.folder import open_state_file
+from gpuwatchd.store.folder import is_root_visiting, open_state_file
 from gpuwatchd.store.schema import RECORD_TABLES, SCHEMA_VERSION, migrate
 
 # By table, then by key.
@@ -76,7 +77,7 @@ def connect(path: Path) -> sqlite3.Connection:
     if not path.exists():
         os.close(open_state_file(path))
     with contextlib.ExitStack() as unless_ready:
-        connection = _open(path, "mode=rw")
+        connection = open_file(path, "mode=rw")
         unless_ready.callback(connection.close)
         refuse_newer(connection, path)
         connection.execute("PRAGMA journal_mode = WAL")
@@ -92,7 +93,7 @@ def connect(path: Path) -> sqlite3.Connection:
 def peek(path: Path) -> Iterator[sqlite3.Connection]:
     """Read without locks and without creating a file, as a full or read-only disk demands."""
     how = "mode=ro&vfs=unix-none" if size_of(companion(path, "-wal")) else "immutable=1"
-    with contextlib.closing(_open(path, how)) as connection:
+    with contextlib.closing(open_file(path, how)) as connection:
         yield connection
 
 
@@ -136,7 +137,7 @@ def check_pages(connection: sqlite3.Connection) -> None:
         raise DamageError(verdict.rpartition("\n")[2])
 
 
-def _open(path: Path, how: str) -> sqlite3.Connection:
+def open_file(path: Path, how: str) -> sqlite3.Connection:
     connection = sqlite3.connect(
         f"{path.absolute().as_uri()}?{how}",
         uri=True,
@@ -146,6 +147,8 @@ def _open(path: Path, how: str) -> sqlite3.Connection:
     )
     connection.text_factory = bytes.decode
     try:
+        if is_root_visiting(path.parent):
+            _refuse_link(connection, path)
         if "rw" not in how:
             # Keeps the log's index in memory, and reads what there is of a file that was cut short.
             connection.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -155,6 +158,13 @@ def _open(path: Path, how: str) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def _refuse_link(connection: sqlite3.Connection, path: Path) -> None:
+    """Asks which file SQLite did open, since a link could be swapped in after any look beforehand."""
+    opened = connection.execute("PRAGMA database_list").fetchone()[2]
+    if Path(opened) != path.parent.resolve() / path.name:
+        raise OSError(errno.ELOOP, "root follows no link in another user's folder")
 
 
 def _try_lock(descriptor: int) -> bool:

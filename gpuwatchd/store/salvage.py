@@ -21,6 +21,7 @@ from gpuwatchd.store.connection import (
     Tables,
     companion,
     decode_record,
+    open_file,
     peek,
     refuse_newer,
     write_records,
@@ -45,7 +46,7 @@ def rebuild(path: Path, reason: str, fallback: Tables | None) -> None:
     draft.unlink(missing_ok=True)
     try:
         os.close(open_state_file(draft))
-        with contextlib.closing(sqlite3.connect(draft, isolation_level=None)) as new:
+        with contextlib.closing(open_file(draft, "mode=rw")) as new:
             new.execute("PRAGMA journal_mode = MEMORY")
             migrate(new, str(draft))
             new.execute("BEGIN")

@@ -7,10 +7,10 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuwatchd.config.locations import STATUS_SOCKET
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.store.disk import is_disk_trouble
 
-_NAME = "status.sock"
 _ANSWER_SECONDS = 5
 
 
@@ -19,7 +19,7 @@ def _short_path(folder: Path) -> Iterator[str]:
     # A socket's path may have only 107 bytes, which a deep folder exceeds.
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{descriptor}/{_NAME}"
+        yield f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}"
     finally:
         os.close(descriptor)
 
@@ -31,17 +31,19 @@ def _fileless_address(folder: Path) -> str:
 
 
 def _bind(listener: socket.socket, folder: Path) -> None:
+    # Open to all: it tells no more than /api/v1/status does, and takes no commands.
+    # Not by chmod, which would follow a link that the folder's owner swapped in.
+    umask = os.umask(0o111)
     try:
-        (folder / _NAME).unlink(missing_ok=True)
+        (folder / STATUS_SOCKET).unlink(missing_ok=True)
         with _short_path(folder) as path:
             listener.bind(path)
     except OSError as error:
         if not is_disk_trouble(error):
             raise
         listener.bind(_fileless_address(folder))
-    else:
-        # It tells no more than /api/v1/status does, and takes no commands.
-        (folder / _NAME).chmod(0o666)
+    finally:
+        os.umask(umask)
 
 
 def _connect(client: socket.socket, folder: Path) -> None:
@@ -64,14 +66,14 @@ def status_listener(folder: Path) -> Iterator[socket.socket]:
             _bind(listener, folder)
         except OSError as error:
             raise UsageError(
-                f"cannot create {folder / _NAME}: {error.strerror}; pass another --state-dir"
+                f"cannot create {folder / STATUS_SOCKET}: {error.strerror}; pass another --state-dir"
             ) from None
         listener.listen()
         try:
             yield listener
         finally:
             with contextlib.suppress(OSError):
-                (folder / _NAME).unlink()
+                (folder / STATUS_SOCKET).unlink()
 
 
 def fetch_status(folder: Path) -> bytes:

@@ -60,3 +60,14 @@ def test_root_writes_through_no_linked_folder_or_file(services_folder, tmp_path)
         write_atomically(services_folder / "snapshots/a.json", b"{}", replace=True)
     write_atomically(services_folder / "file", b"{}", replace=True)
     assert (os.listdir(other), other.stat().st_uid) == ([], 0)
+
+
+@pytest.mark.parametrize("name", ["state.db", "state.db-wal", "state.db-shm", "state.lock"])
+def test_root_writes_no_database_through_a_link(services_folder, tmp_path, name):
+    other = tmp_path / "other"
+    other.touch()
+    (services_folder / name).symlink_to(other)
+    with contextlib.suppress(UsageError):
+        Store(services_folder, HistorySettings()).close()
+    assert (other.read_bytes(), other.stat().st_uid) == (b"", 0)
+    assert sorted(os.listdir(tmp_path)) == ["other", "state"]
