@@ -27,7 +27,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.preflight import check_configuration, require_torch
 from gpuwatchd.store.database import Store
-from gpuwatchd.store.folder import prepare_state_folder
+from gpuwatchd.store.disk import require_state_folder
 from gpuwatchd.store.locks import daemon_lock
 from gpuwatchd.store.status_socket import status_listener
 
@@ -113,7 +113,7 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
     folder, address = configuration.state_dir, configuration.address
     with contextlib.ExitStack() as resources:
         # Before the port and the database, which a daemon on the same state would hold too.
-        prepare_state_folder(folder)
+        require_state_folder(folder)
         lock = daemon_lock(folder)
         if not lock.try_acquire():
             raise UsageError(

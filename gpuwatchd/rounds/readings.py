@@ -11,8 +11,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
 from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.bookmarks import read_bookmark as read_bookmark
-from gpuwatchd.rounds.bookmarks import write_bookmark as write_bookmark
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 from gpuwatchd.rounds.holds import maintenance_hold
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.

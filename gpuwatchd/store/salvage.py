@@ -34,7 +34,7 @@ from gpuwatchd.store.spare import generation
 
 logger = logging.getLogger(__name__)
 
-DAMAGE_CAUSE = "collector_failed"
+DAMAGE_CAUSE = "state_damaged"
 _NOTICE_SECONDS = 7 * 86400
 _LONGEST_STRIDE = 1 << 32
 _REBUILT = "-rebuilt"

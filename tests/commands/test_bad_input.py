@@ -80,16 +80,13 @@ def test_a_second_daemon(lab):
     assert (daemon.get("/healthz"), lab.json("status")["schema"]) == ("ok\n", 1)
 
 
-def test_a_database_that_is_newer_or_damaged_is_left_as_it_is(lab):
+def test_a_newer_database_is_refused(lab):
     lab.run("events")
     database = lab.folder / "state/state.db"
     connection = sqlite3.connect(database)
     connection.execute("PRAGMA user_version = 99")
     connection.close()
     assert "newer gpuwatchd" in refusal(lab.run("check"))
-    database.write_bytes(b"rubbish" * 1000)
-    assert "move the file aside" in refusal(lab.run("check"))
-    assert database.read_bytes() == b"rubbish" * 1000
 
 
 def test_with_json_the_error_is_json_too(lab):

@@ -5,7 +5,7 @@ from msgspec import Struct
 from gpuwatchd.diagnosis.isolation.evidence import GPU_FAULTS
 from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import ProbeRecord, probe_key
-from gpuwatchd.rounds.readings import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 
 _ATTEMPTS = "isolation attempts"
 _CRASHES = "crashing cases"
