@@ -105,6 +105,8 @@ class Visit(Struct, frozen=True, kw_only=True):
     results: tuple[Result, ...]
     software: Software | None = None
     device: OpenedDevice | None = None
+    # A stamp of the environment's files, which stayed the same throughout. None if it was skipped.
+    installation: str | None = None
     # What the worker found for the stack checks, if it was asked to look.
     inspection: dict[str, Any] | None = None
     # What the rule engine made of each failure's output, by Result.key, and of the output beside those.

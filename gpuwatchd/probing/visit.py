@@ -22,11 +22,6 @@ from gpuwatchd.process.survivors import Survivor
 from gpuwatchd.worker.cases import Case
 
 
-class StampedVisit(Visit, frozen=True, kw_only=True):
-    # Of the environment's files, which stayed the same throughout.
-    installation: str
-
-
 def skipped_visit(gpu: Gpu, environment: Environment, probes: Sequence[str], reason: str) -> Visit:
     return Visit(
         gpu=gpu,
@@ -210,7 +205,7 @@ class Visitor:
             else:
                 results.append(_skipped_probe(reader.gpu, reader.environment, probe, interruption or ""))
         finished = time.time()
-        return StampedVisit(
+        return Visit(
             installation=installation,
             gpu=reader.gpu,
             environment=reader.environment,

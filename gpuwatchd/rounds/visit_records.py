@@ -11,7 +11,6 @@ from gpuwatchd.model.findings import SEVERITIES
 from gpuwatchd.model.records import Condition, KnownEnvironment, ProbeRecord, condition_key, probe_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Visit, probe_outcome
 from gpuwatchd.probing.installation import versions_of
-from gpuwatchd.probing.visit import StampedVisit
 from gpuwatchd.rounds.book import Book
 from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
 from gpuwatchd.worker.cases import QUICK_PROBES
@@ -73,13 +72,9 @@ def record_visit(
     _clear_what_a_pass_disproves(book, visit)
 
 
-def _installation(visit: Visit) -> str | None:
-    return visit.installation if isinstance(visit, StampedVisit) else None
-
-
 def _as_witness(other: Visit, visit: Visit) -> Visit:
     """What a GPU passed before an upgrade, or before an image was deleted, says nothing against another."""
-    alike = len({(versions_of(each.software), _installation(each)) for each in (other, visit)}) == 1
+    alike = len({(versions_of(each.software), each.installation) for each in (other, visit)}) == 1
     if alike or other.environment.name != visit.environment.name:
         return other
     return replace(other, results=tuple(result for result in other.results if result.outcome != "pass"))
@@ -87,7 +82,7 @@ def _as_witness(other: Visit, visit: Visit) -> Visit:
 
 def _note_installation(book: Book, visit: Visit, found_keys: set[str]) -> set[str]:
     """Return the conditions that were found with other files. A repaired torch may keep its version."""
-    now = _installation(visit)
+    now = visit.installation
     if now is None:
         return set()
     before = read_bookmark(book.ledger, _INSTALLATIONS, dict[str, str]) or {}
