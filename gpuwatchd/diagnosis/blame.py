@@ -9,6 +9,9 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
 
+_CARD_ADVICE = (
+    "Suspect this card: keep jobs off it, confirm with `gpuwatchd isolate`, and run its vendor's diagnostics."
+)
 _ENVIRONMENT_ADVICE = (
     "The host's driver answers, so look at how this environment reaches it: a container's GPU flags and "
     "toolkit, and any libcuda or compatibility package of its own that hides the host's. If every "
@@ -91,6 +94,7 @@ def sharpen(found: Finding, visit: Visit, witnesses: Witnesses) -> Finding:
             blame = "stack"
         elif witnesses.follows_gpu and severity != "notice":
             blame = "hardware"
+            advice = advice if cause == "gpu_hang" else _CARD_ADVICE
         elif visit.gpu.vendor == "cpu":
             blame = "undetermined"
     elif severity == "critical" and blame == "driver" and _may_be_the_environment(cause, visit, witnesses):

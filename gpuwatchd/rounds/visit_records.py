@@ -155,7 +155,8 @@ def _hold(book: Book, found: ProbeFinding, visit: Visit, stack: str) -> str:
     cases = (*(result.key for result in found.results), *(visit.spared if suspends else ()))
     # A round without witnesses does not take back what an earlier one showed.
     if current and current.stack == stack and finding.blame == "undetermined":
-        finding = replace(finding, blame=current.blame)
+        advice = current.advice if current.blame == "hardware" else finding.advice
+        finding = replace(finding, blame=current.blame, advice=advice)
         cleared_by = current.cleared_by if current.blame == "stack" and not suspends else cleared_by
     if current and current.suspends:
         # Its suspended cases did not run, and stay part of it.

@@ -262,3 +262,11 @@ def test_device_files_alone_rule_out_a_green_cpu(lab):
     lab.root.write("dev/nvidia0", b"")
     status = lab.check()
     assert (status["exit"], status["gpus"], "/dev/nvidia0" in status["notes"][0]) == (3, [], True)
+
+
+def test_the_advice_follows_the_blame_also_through_a_round_without_witnesses(lab):
+    _, bad = lab.add_amd(), lab.add_amd()
+    lab.python.plant("nll_loss_forward", "throw", text=HSA_EXCEPTION, gpu=bad.uuid, dtype="bfloat16")
+    for words in ((), ("--gpu", bad.id)):
+        found = finding(lab.check(*words), "hsa_exception")
+        assert (found["blame"], found["advice"][:17]) == ("hardware", "Suspect this card")
