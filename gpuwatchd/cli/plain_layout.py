@@ -1,4 +1,4 @@
-"""Laying out ASCII that needs no wrapping just as rich would, whose import and tables would double `status`.
+"""Laying out ASCII that fits just as rich would, whose import and tables would double the time of `status`.
 
 Each method returns whether it could, and prints nothing if not.
 """
@@ -6,6 +6,7 @@ Each method returns whether it could, and prints nothing if not.
 import contextlib
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from gpuwatchd.cli.cells import Cell, Rows
@@ -45,7 +46,15 @@ class PlainLayout:
         return self._columns([[Cell(each.plain, f"bold {each.style}") for each in headings], *rows], "")
 
     def details(self, rows: Rows) -> bool:
-        return self._columns(rows, indent=_GAP)
+        """Each row is a name and a text, which is wrapped between its words."""
+        room = max(1, self._width - 2 * len(_GAP) - max(len(name.plain) for name, _ in rows))
+        wrapper = textwrap.TextWrapper(room, break_long_words=False, break_on_hyphens=False)
+        wrapped = [
+            (Cell("") if number else name, Cell(part, text.style))
+            for name, text in rows
+            for number, part in enumerate(wrapper.wrap(text.plain) or [""])
+        ]
+        return self._columns(wrapped, indent=_GAP)
 
     def _columns(self, rows: Rows, indent: str) -> bool:
         widths = [max(len(each.plain) for each in column) for column in zip(*rows, strict=True)]

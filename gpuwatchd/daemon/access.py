@@ -6,13 +6,16 @@ import codecs
 import hmac
 import os
 import re
-import ssl
 import stat
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.model.errors import UsageError
+
+# Elsewhere it is imported only once TLS is configured: see without_openssl.py.
+if TYPE_CHECKING:
+    import ssl
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_TOKEN_CHARACTERS = 4096
@@ -20,12 +23,12 @@ _MAX_TOKEN_CHARACTERS = 4096
 
 @dataclass(frozen=True)
 class Access:
-    tls: ssl.SSLContext | None = None
+    tls: "ssl.SSLContext | None" = None
     client_names: frozenset[str] = frozenset()
     token: bytes | None = field(default=None, repr=False)
 
     def accepts_certificate(self, verified: dict[str, Any] | None) -> bool:
-        if self.tls is None or self.tls.verify_mode == ssl.CERT_NONE:
+        if self.tls is None or not self.tls.verify_mode:
             return True
         if not verified:
             return False
@@ -87,7 +90,9 @@ def _token(path: str) -> bytes:
     return token
 
 
-def _tls_context(settings: ServingSettings) -> ssl.SSLContext:
+def _tls_context(settings: ServingSettings) -> "ssl.SSLContext":
+    import ssl
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
@@ -100,7 +105,7 @@ def _tls_context(settings: ServingSettings) -> ssl.SSLContext:
     return context
 
 
-def _load_certificates(context: ssl.SSLContext, setting: str, path: str) -> None:
+def _load_certificates(context: "ssl.SSLContext", setting: str, path: str) -> None:
     if b"CERTIFICATE-----" not in _read(setting, path):
         raise UsageError(
             f"serving.{setting} {path} holds no PEM certificate; name a file with a BEGIN CERTIFICATE line"
@@ -111,7 +116,9 @@ def _load_certificates(context: ssl.SSLContext, setting: str, path: str) -> None
         raise UsageError(f"serving.{setting} {path} holds a damaged certificate; copy it again") from None
 
 
-def _load_identity(context: ssl.SSLContext, certificate: str, key: str) -> None:
+def _load_identity(context: "ssl.SSLContext", certificate: str, key: str) -> None:
+    import ssl
+
     # Tried alone first, because OpenSSL's error does not say which of the two files is at fault.
     _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "certificate_file", certificate)
     setting, key = ("key_file", key) if key else ("certificate_file", certificate)

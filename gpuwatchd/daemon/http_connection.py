@@ -7,15 +7,18 @@ from the server until its handshake is over.
 import asyncio
 import contextlib
 import socket
-import ssl
 import struct
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import h11
 
 from gpuwatchd.daemon.access import Access
+
+# Elsewhere it is imported only for a TLS client: see without_openssl.py.
+if TYPE_CHECKING:
+    import ssl
 
 # Also the most that a TLS record holds, so one read leaves nothing unseen inside OpenSSL.
 _MAX_REQUEST_BYTES = 16 << 10
@@ -52,6 +55,8 @@ class Connection:
         self.certificate: dict[str, Any] | None = None
         self._server = server
         self._socket = client
+        # The same socket, once it speaks TLS.
+        self._tls: ssl.SSLSocket | None = None
         self._descriptor = client.fileno()
         self._loop = asyncio.get_running_loop()
         self.deadline = self._loop.time() + _EXCHANGE_SECONDS
@@ -64,12 +69,11 @@ class Connection:
     def advance(self) -> None:
         try:
             self._step()
-        except (BlockingIOError, ssl.SSLWantReadError):
-            self._await("write" if self._unsent else "read")
-        except ssl.SSLWantWriteError:
-            self._await("write")
-        except OSError:
-            self.drop()
+        except OSError as error:
+            if readiness := self._awaited_by(error):
+                self._await(readiness)
+            else:
+                self.drop()
         except BaseException:
             self.drop()
             raise
@@ -91,6 +95,19 @@ class Connection:
         self._server.place(self, None)
         # The step refers back to us, which would leave the buffers to a garbage collection.
         self._step = lambda: None
+
+    def _awaited_by(self, error: OSError) -> Literal["read", "write"] | None:
+        """None if it is a real error."""
+        must_wait = isinstance(error, BlockingIOError)
+        if self._tls:
+            import ssl
+
+            if isinstance(error, ssl.SSLWantWriteError):
+                return "write"
+            must_wait |= isinstance(error, ssl.SSLWantReadError)
+        if must_wait:
+            return "write" if self._unsent else "read"
+        return None
 
     def _await(self, readiness: Literal["read", "write"] | None) -> None:
         if readiness == self._awaits:
@@ -119,23 +136,27 @@ class Connection:
         if tls is None:
             self._go_on(self._read)
         elif first == _TLS_HANDSHAKE:
-            self._socket = tls.wrap_socket(self._socket, server_side=True, do_handshake_on_connect=False)
+            self._socket = self._tls = tls.wrap_socket(
+                self._socket, server_side=True, do_handshake_on_connect=False
+            )
             self._go_on(self._shake_hands)
         else:
             self._socket.recv(_MAX_REQUEST_BYTES)
             self._respond(Reply(400, b"this port speaks TLS; use https://\n"), is_last=True)
 
     def _shake_hands(self) -> None:
-        assert isinstance(self._socket, ssl.SSLSocket)
+        import ssl
+
+        assert self._tls
         try:
-            self._socket.do_handshake()
+            self._tls.do_handshake()
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError, ssl.SSLEOFError):
             raise
         except ssl.SSLError as error:
             reason = getattr(error, "verify_message", None) or str(error.reason).lower().replace("_", " ")
             self._server.note_refusal(self, f"the TLS handshake failed: {reason}")
             raise
-        self.certificate = self._socket.getpeercert()
+        self.certificate = self._tls.getpeercert()
         self._go_on(self._read)
 
     def _read(self) -> None:
@@ -188,10 +209,10 @@ class Connection:
         self._await("write" if pipelined else "read")
 
     def _finish(self) -> None:
-        if isinstance(self._socket, ssl.SSLSocket):
+        if self._tls:
             # Sends TLS's goodbye without waiting for the client's.
             with contextlib.suppress(OSError):
-                self._socket.unwrap()
+                self._tls.unwrap()
         self.drop()
 
 

@@ -1,5 +1,9 @@
 """The daemon's main thread: start, signals, reloads and stop."""
 
+import gpuwatchd.daemon.without_openssl  # noqa: F401
+
+# isort: split
+
 import asyncio
 import concurrent.futures
 import contextlib

@@ -21,10 +21,11 @@ STYLES = st.sampled_from([None, "none", "dim", "failed", "healthy", "notice", "u
 WORDS = st.text("ab [/]:", max_size=14)
 CELLS = st.builds(cell, WORDS, STYLES)
 FILLED = CELLS.filter(lambda each: each.plain)
+SENTENCES = st.builds(cell, st.lists(st.text("ab-.", max_size=9), max_size=20).map(" ".join))
 HEADINGS = st.builds(cell, st.sampled_from(["GPU", "NAME", "SLURM JOB"]))
 DRAWINGS = st.one_of(
     st.tuples(st.just("line"), st.lists(CELLS, max_size=4)),
-    st.tuples(st.just("details"), st.lists(st.tuples(FILLED, FILLED), min_size=1, max_size=3)),
+    st.tuples(st.just("details"), st.lists(st.tuples(FILLED, SENTENCES), min_size=1, max_size=3)),
     st.tuples(
         st.just("table"),
         st.tuples(HEADINGS, HEADINGS, HEADINGS),
