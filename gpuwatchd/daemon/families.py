@@ -4,6 +4,7 @@ The bytes are those that prometheus-client gives. That library would cost the da
 CPU between rounds.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -34,6 +35,8 @@ def _escaped(text: str) -> str:
     return text.replace("\\", r"\\").replace("\n", r"\n")
 
 
+# The same few GPUs, sensors and kinds come again in every family of every sample.
+@functools.lru_cache(maxsize=512, typed=True)
 def _label_value(value: object) -> str:
     return "" if value is None else _escaped(str(value)).replace('"', r"\"")
 

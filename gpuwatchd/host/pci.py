@@ -59,19 +59,21 @@ class BusScanner:
         cards = (name for name in list_folder(f"{self._sys}/class/drm") if re.fullmatch(r"card\d+", name))
         folders += (f"{self._sys}/class/drm/{card}/device" for card in cards)
         found: dict[str, PciFunction] = {}
+        paths = set()
         for folder in folders:
             if folder in self._not_gpus or _link_name(folder) in found:
                 continue
-            if function := self._read(folder):
+            path = _resolved(folder)
+            if path not in paths and (function := self._read(folder, path)):
                 found.setdefault(function.address, function)
+                paths.add(path)
         return Bus(gpus=tuple(found[address] for address in sorted(found)), visible=bool(addresses))
 
-    def _read(self, folder: str) -> PciFunction | None:
+    def _read(self, folder: str, path: str) -> PciFunction | None:
         vendor_id, class_code = read_int(f"{folder}/vendor", 16), read_int(f"{folder}/class", 16)
         if vendor_id is not None and class_code is not None and not _is_gpu(vendor_id, class_code):
             self._not_gpus.add(folder)
             return None
-        path = os.path.realpath(folder)
         address, driver = os.path.basename(path), _link_name(f"{path}/driver")
         device_id = read_int(f"{path}/device", 16)
         if None in (vendor_id, class_code, device_id, driver) or not ADDRESS.fullmatch(address):
@@ -123,6 +125,18 @@ def _is_gpu(vendor_id: int | None, class_code: int | None) -> bool:
 def _is_for_guests(path: str) -> bool:
     override = read_text(f"{path}/driver_override")
     return override in ("vfio-pci", "pci-stub") or os.path.lexists(f"{path}/physfn")
+
+
+def _resolved(path: str) -> str:
+    """Asks the kernel, because `realpath` costs more than all the reads of a scan together."""
+    try:
+        descriptor = os.open(path, os.O_PATH)
+        try:
+            return os.readlink(f"/proc/self/fd/{descriptor}").removesuffix(" (deleted)")
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return os.path.realpath(path)
 
 
 def _link_name(path: str) -> str | None:

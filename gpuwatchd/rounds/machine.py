@@ -54,6 +54,8 @@ class Machine:
         # The latest one. None before the first, and while the host is paused.
         self.sample: HostSample | None = None
         self._sampled = 0.0
+        # When the latest look that also took the Xid events began.
+        self._full_look_began = 0.0
         self._closed = False
         self._skips: dict[str, Sequence[Result]] = {}
 
@@ -68,9 +70,12 @@ class Machine:
     def observe(self, *, with_xid_events: bool = False) -> None:
         """Read the host and judge it. NVML tells each listener of an Xid, so only one may count it."""
         settings, sysroot = self.configuration.settings, self.configuration.sysroot
+        asked = time.monotonic()
         with self._observing:
-            if self._closed:
+            # Each GPU's workers ask for readings of all. Those that queued behind one look share the next.
+            if self._closed or self._full_look_began > asked:
                 return
+            began = time.monotonic()
             this_boot = boot_id(str(sysroot))
             with open_book(self.store, this_boot) as book:
                 expire_holds(book, sysroot)
@@ -90,6 +95,8 @@ class Machine:
             self.read_kernel_log()
             if sample and with_xid_events and settings.logs.kernel:
                 self._owe_rounds(self._kernel.take_xids(self.gpus, sample))
+            if with_xid_events:
+                self._full_look_began = began
 
     def read_kernel_log(self) -> bool:
         """Return whether it held news."""

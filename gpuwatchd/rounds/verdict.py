@@ -1,8 +1,10 @@
 """Putting the ledger and the latest look at the host together into a status."""
 
 import socket
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from msgspec.structs import asdict, replace
 
@@ -42,7 +44,10 @@ class Verdict:
     def status(self, now: float, notes: Sequence[str] = ()) -> Status:
         managed = [gpu for gpu in self.gpus if gpu.state != "unmanaged"]
         findings = self._conditions(managed)
-        gpus = [self._gpu_status(gpu, findings) for gpu in managed]
+        by_place = defaultdict(list)
+        for found in findings:
+            by_place[found.gpu].append(found)
+        gpus = [self._gpu_status(gpu, by_place) for gpu in managed]
         stored = [result for record in self.records() for result in record.results]
         skipped = [result for gpu in managed for result in self.skips.get(gpu.id, ())]
         keys = (
@@ -101,7 +106,7 @@ class Verdict:
             )
             return None if read or gpu.state == "suspended" else "it gives no readings, and no probe ran"
         if gpu.state == "partitioned":
-            verified = any(each.parent == gpu.id and not self.missing_evidence(each) for each in self.gpus)
+            verified = any(not self.missing_evidence(each) for each in self._partitions[gpu.id])
             return None if verified else "none of its partitions has passed a probe"
         if gap := self.missing_round(gpu, sample):
             return gap
@@ -122,6 +127,14 @@ class Verdict:
             ):
                 return gap
         return None
+
+    @cached_property
+    def _partitions(self) -> defaultdict[str | None, list[Gpu]]:
+        """By their card."""
+        partitions = defaultdict(list)
+        for gpu in self.gpus:
+            partitions[gpu.parent].append(gpu)
+        return partitions
 
     def _records(self, gpu: Gpu, environment: Environment, probes: Sequence[str]) -> list[ProbeRecord | None]:
         return [self.ledger.probes.get(probe_key(gpu.id, environment.name, probe)) for probe in probes]
@@ -149,8 +162,9 @@ class Verdict:
                 return False
         return condition.environment in (None, *(each.name for each in self.configuration.environments))
 
-    def _gpu_status(self, gpu: Gpu, findings: Sequence[Condition]) -> GpuStatus:
-        family = {None, gpu.id, gpu.parent, *(each.id for each in self.gpus if each.parent == gpu.id)}
+    def _gpu_status(self, gpu: Gpu, by_place: Mapping[str | None, Sequence[Condition]]) -> GpuStatus:
+        family = {None, gpu.id, gpu.parent, *(each.id for each in self._partitions[gpu.id])}
+        findings = (found for place in family for found in by_place.get(place, ()))
         missing = self.missing_evidence(gpu)
         records = self.records([gpu], self.probes or QUICK_PROBES)
         passes = [record.last_passed for record in records if record.outcome != "skipped"]
@@ -158,7 +172,7 @@ class Verdict:
         skips = self.skips.get(gpu.id)
         return GpuStatus(
             **asdict(gpu),
-            health=health_of((each for each in findings if each.gpu in family), has_evidence=missing is None),
+            health=health_of(findings, has_evidence=missing is None),
             missing_evidence=missing,
             last_probed=max((record.finished for record in records), default=None),
             last_passed=None if None in passes else min(filter(None, passes), default=None),

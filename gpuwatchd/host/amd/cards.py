@@ -1,7 +1,7 @@
 """Matching KFD's nodes to the cards on the bus, and working out what selects each for a worker."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,22 +23,39 @@ class Card(Struct, frozen=True, kw_only=True):
     xgmi_links: tuple[Link, ...] | None = None
 
 
+class _Usable:
+    """The nodes that ROCm lists. It skips one whose render device is absent.
+
+    If all are, that is for the stack checks to say.
+    """
+
+    def __init__(self, sysroot: str, nodes: tuple[KfdNode, ...]) -> None:
+        devices = set(list_folder(f"{sysroot}/dev/dri"))
+        listed = [node for node in nodes if node.render_node in devices] or nodes
+        # By KFD's number.
+        self.indices = {node.number: index for index, node in enumerate(listed)}
+        self.unique_ids = Counter(node.unique_id for node in listed)
+
+
 def list_cards(sysroot: str, bus: Bus, topology: Topology) -> list[Card]:
     functions = {function.address: function for function in bus.gpus if function.vendor == "amd"}
     owner = {node.number: _card_address(node, functions) for node in topology.nodes}
-    usable = _usable_nodes(sysroot, topology.nodes)
+    owned = defaultdict(list)
+    for node in topology.nodes:
+        owned[owner[node.number]].append(node)
+    usable = _Usable(sysroot, topology.nodes)
     addresses = {*owner.values(), *(key for key, each in functions.items() if each.driver == "amdgpu")}
     cards = []
     for address in sorted(addresses):
         function = functions.get(address)
         if function and function.driver not in ("amdgpu", None):
             continue
-        nodes = [node for node in topology.nodes if owner[node.number] == address]
+        nodes = owned[address]
         gpu = _bare_gpu(address, function, nodes)
-        given = [node for node in nodes if node in usable]
+        given = [node for node in nodes if node.number in usable.indices]
         partitions: tuple[Gpu, ...] = ()
         if not given and (nodes or topology.denied):
-            gpu = in_state(gpu, "unmanaged" if usable else "no_permission", _NOT_GIVEN)
+            gpu = in_state(gpu, "unmanaged" if usable.indices else "no_permission", _NOT_GIVEN)
         elif len(nodes) > 1 or (nodes and nodes[0].address != address):
             partitions = tuple(_partition(gpu, node, usable) for node in given)
             gpu = in_state(gpu, "partitioned", f"split into {len(nodes)} partitions")
@@ -63,12 +80,6 @@ def _card_address(node: KfdNode, functions: dict[str, PciFunction]) -> str:
     return node.address if node.address in functions else f"{node.address[:-1]}0"
 
 
-def _usable_nodes(sysroot: str, nodes: tuple[KfdNode, ...]) -> list[KfdNode]:
-    """ROCm skips a node whose render device is absent. If all are, that is for the stack checks to say."""
-    devices = list_folder(f"{sysroot}/dev/dri")
-    return [node for node in nodes if node.render_node in devices] or list(nodes)
-
-
 def _bare_gpu(address: str, function: PciFunction | None, nodes: list[KfdNode]) -> Gpu:
     if function:
         gpu = gpu_on_bus(function)
@@ -86,14 +97,14 @@ def _bare_gpu(address: str, function: PciFunction | None, nodes: list[KfdNode]) 
     return replace(gpu, arch=first.arch, uuid=format_uuid(first.unique_id), render_node=render_node)
 
 
-def _selectable(gpu: Gpu, node: KfdNode, usable: list[KfdNode]) -> Gpu:
-    index = usable.index(node)
+def _selectable(gpu: Gpu, node: KfdNode, usable: _Usable) -> Gpu:
+    index = usable.indices[node.number]
     # An id that several nodes share selects none of them.
-    unique = gpu.uuid and sum(other.unique_id == node.unique_id for other in usable) == 1
+    unique = gpu.uuid and usable.unique_ids[node.unique_id] == 1
     return replace(gpu, index=index, selector=gpu.uuid if unique else str(index), kfd_id=node.gpu_id)
 
 
-def _partition(card: Gpu, node: KfdNode, usable: list[KfdNode]) -> Gpu:
+def _partition(card: Gpu, node: KfdNode, usable: _Usable) -> Gpu:
     gpu = replace(
         card, id=f"{card.id}-p{node.address[-1]}", parent=card.id, uuid=None, render_node=node.render_node
     )

@@ -16,7 +16,8 @@ class KfdProcess(Struct, frozen=True, kw_only=True):
     pid: int
     # By KFD's GPU id; None where the file could not be read.
     vram_bytes: dict[int, int | None]
-    queues_on: frozenset[int]
+    # The ids of the GPUs on which it has memory or a queue.
+    held: frozenset[int]
 
 
 def read_processes(sysroot: str) -> list[KfdProcess] | None:
@@ -37,7 +38,8 @@ def read_processes(sysroot: str) -> list[KfdProcess] | None:
             continue
         if not vram and "queues" not in names:
             return None
-        processes.append(KfdProcess(pid=pid, vram_bytes=vram, queues_on=frozenset(filter(None, queues))))
+        held = frozenset((*(gpu_id for gpu_id, size in vram.items() if size != 0), *filter(None, queues)))
+        processes.append(KfdProcess(pid=pid, vram_bytes=vram, held=held))
     return processes
 
 
@@ -49,10 +51,9 @@ def users_of(
         return None
     users = []
     for process in processes:
-        held = {gpu_id for gpu_id, size in process.vram_bytes.items() if size != 0} | process.queues_on
-        if held and None in gpu_ids:
+        if process.held and None in gpu_ids:
             return None
-        if not held.isdisjoint(gpu_ids):
+        if not process.held.isdisjoint(gpu_ids):
             sizes = [size for key, size in process.vram_bytes.items() if key in gpu_ids and size is not None]
             users.append(GpuProcess(pid=process.pid, memory_bytes=sum(sizes) if sizes else None))
     return tuple(users)
