@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Callable
 
+from gpuwatchd.cli.options import duration
 from gpuwatchd.config.durations import Duration
 
 _EPILOG = (
@@ -26,20 +27,13 @@ def add_slurm_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     group.add_argument(
         "--verify-after",
         metavar="DURATION",
-        type=_duration,
+        type=duration,
         help="wait for a quick round on GPUs that last passed one this long ago",
     )
     group.add_argument(
         "--verify-within",
         metavar="DURATION",
-        type=_duration,
+        type=duration,
         default=Duration(23),
         help="when to call that round off; default 23s",
     )
-
-
-def _duration(text: str) -> Duration:
-    try:
-        return Duration.parse(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None

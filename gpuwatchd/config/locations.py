@@ -1,8 +1,10 @@
 """Where the configuration and the state are when nothing names them."""
 
+import contextlib
 import os
 import pwd
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/gpuwatchd/config.toml")
@@ -34,12 +36,12 @@ def default_state_dir(*, for_daemon: bool = False) -> Path:
     if os.geteuid() == 0 and not os.environ.get("XDG_STATE_HOME"):
         return SYSTEM_STATE
     own = _xdg_folder("XDG_STATE_HOME", "~/.local/state")
+    if not service_is_installed():
+        return own
     # The service's own user.
     if os.environ.get("HOME") == str(SYSTEM_STATE):
         return SYSTEM_STATE
-    if for_daemon or not service_is_installed():
-        return own
-    return own if _is_ours(own) and _has_daemon(own) else SYSTEM_STATE
+    return own if for_daemon or (_is_ours(own) and _has_daemon(own)) else SYSTEM_STATE
 
 
 def service_user(state_dir: Path) -> str | None:
@@ -52,6 +54,16 @@ def service_user(state_dir: Path) -> str | None:
     except (OSError, KeyError):
         return None
     return owner.pw_name if is_services else None
+
+
+@contextlib.contextmanager
+def status_socket_path(folder: Path) -> Iterator[str]:
+    """Through a descriptor, because a socket's path may have only 107 bytes, which a deep folder exceeds."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}"
+    finally:
+        os.close(descriptor)
 
 
 def _xdg_folder(variable: str, default: str) -> Path:
@@ -67,15 +79,11 @@ def _is_ours(path: Path) -> bool:
 
 
 def _has_daemon(folder: Path) -> bool:
-    # Through a descriptor, because a socket's path may have only 107 bytes.
-    descriptor = os.open(folder, os.O_PATH)
     try:
-        with socket.socket(socket.AF_UNIX) as client:
+        with socket.socket(socket.AF_UNIX) as client, status_socket_path(folder) as path:
             client.setblocking(False)
-            client.connect(f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}")
+            client.connect(path)
     except OSError as error:
         # A frozen daemon's queue is full.
         return isinstance(error, BlockingIOError)
-    finally:
-        os.close(descriptor)
     return True

@@ -34,6 +34,9 @@ def choose_config(
     if pythons and given:
         raise UsageError("--python and --config both give the configuration; drop one")
     if given:
+        # A pipe would be empty by the second reading.
+        if given.exists() and not given.is_file():
+            raise UsageError(f"--config {given} is not a file; save the configuration in one")
         read_toml(given, Settings)
     paths = list(dict.fromkeys(map(_interpreter, pythons)))
     wanted = given.read_bytes() if given else first_config(paths)

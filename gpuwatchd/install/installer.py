@@ -4,18 +4,21 @@ import contextlib
 import grp
 import os
 import shutil
+import site
+import stat
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from msgspec import Struct
 
-from gpuwatchd.config.locations import SYSTEM_CONFIG, SYSTEM_UNIT
+from gpuwatchd.config.locations import SYSTEM_CONFIG, SYSTEM_STATE, SYSTEM_UNIT
 from gpuwatchd.install import layout
 from gpuwatchd.install.changes import Changes, Entry, File, Link, entry_at, put
 from gpuwatchd.install.first_config import choose_config
 from gpuwatchd.install.report import Report
+from gpuwatchd.install.running import is_paused
 from gpuwatchd.install.sandbox import run_trial
 from gpuwatchd.install.switch import switch
 from gpuwatchd.install.system import administering, members_of, run
@@ -56,7 +59,9 @@ def install(request: Request, say: Callable[[str], None]) -> Outcome:
             wanted[target] = _config_file(target, config, request.config)
         say(f"Starting each environment as {layout.USER}, in the service's sandbox")
         with _candidate(wanted.get(target)) as candidate:
-            report = run_trial(_unit_parts(wanted), command, candidate)
+            # The pre-start step would load a driver that an operator may just have unloaded.
+            last = [b"[Service]\nExecStartPre="] if is_paused(SYSTEM_STATE) else []
+            report = run_trial([*_unit_parts(wanted), *last], command, candidate)
         if report.has("error"):
             return Outcome(installed=False, changed=False, notes=tuple(notes), report=report)
         changes = Changes(wanted)
@@ -78,12 +83,24 @@ def _own_command() -> Path:
         # An editable install's code is outside its environment.
         code = (sys.executable, str(command), str(Path(__file__).absolute()))
         check_startable(Environment(name=sys.executable, kind="python", argv=code))
+        refuse_shared_code((*code, os.__file__, *site.getsitepackages()))
     except UsageError as error:
         raise UsageError(
             f"{str(error).partition(';')[0]}; root runs this copy before each start of the service, so use "
             "`sudo make install`, or a Python and a virtual environment that only root can change"
         ) from None
     return command
+
+
+def refuse_shared_code(files: Iterable[str]) -> None:
+    """A lab's Python often belongs to root and is writable by the lab's group."""
+    # Whoever can replace the link to the command is as good as root already.
+    trusted = {0, *(folder.stat().st_gid for folder in layout.COMMAND.parents if folder.exists())}
+    for file in filter(Path.exists, map(Path, files)):
+        for path in (file, *file.parents, *file.resolve().parents):
+            details = path.stat()
+            if details.st_mode & stat.S_IWGRP and details.st_gid not in trusted:
+                raise UsageError(f"the group of {path} can write to it")
 
 
 def _service_files(request: Request, command: Path) -> dict[Path, Entry]:

@@ -9,28 +9,26 @@ import psutil
 
 from gpuwatchd.config.locations import SYSTEM_STATE
 from gpuwatchd.install.changes import Changes
+from gpuwatchd.install.database_copy import DatabaseCopy
 from gpuwatchd.install.layout import SERVICE, USER
 from gpuwatchd.install.system import attempt, journal_since, members_of, run, service_property, set_membership
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.store.database import DATABASE_NAME
-from gpuwatchd.store.folder import write_atomically
-
-_DATABASE_FILES = tuple(SYSTEM_STATE / f"{DATABASE_NAME}{suffix}" for suffix in ("", "-wal", "-shm"))
 
 
 def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> bool:
     """Return whether anything had to change."""
-    was_running = service_property("ActiveState") in ("active", "reloading")
+    state = service_property("ActiveState")
+    was_running = state in ("active", "reloading")
     was_enabled = service_property("UnitFileState") == "enabled"
     had_docker = USER in (members_of("docker") or ())
     if not changes.new and was_running and docker == had_docker and not _runs_older_code():
         run("systemctl", "enable", SERVICE)
         return not was_enabled
     say(f"{'Restarting' if was_running else 'Starting'} {SERVICE}")
-    database: list[bytes | None] = []
+    database = None
     try:
         attempt("systemctl", "stop", SERVICE)
-        database = _read_database()
+        database = DatabaseCopy(SYSTEM_STATE)
         changes.apply()
         set_membership("docker", member=docker)
         run("systemctl", "daemon-reload")
@@ -44,7 +42,8 @@ def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> boo
         set_membership("docker", member=had_docker)
         attempt("systemctl", "daemon-reload")
         attempt("systemctl", "reset-failed", SERVICE)
-        result = _start_old(database) if was_running else "everything was put back"
+        # One that was still starting, or waiting for its next try, must not end up stopped.
+        result = _go_back(database, start=was_running or state == "activating")
         if isinstance(error, UsageError | OSError):
             raise UsageError(f"the service did not start, and {result}; the reason: {error}") from None
         raise
@@ -65,30 +64,15 @@ def _start() -> None:
         raise UsageError(journal_since(SERVICE, started))
 
 
-def _start_old(database: list[bytes | None]) -> str:
-    with contextlib.suppress(UsageError):
+def _go_back(database: DatabaseCopy | None, *, start: bool) -> str:
+    restored = ""
+    with contextlib.suppress(OSError):
+        if database and database.restore_if_migrated():
+            restored = ", with the database as it was before"
+    if not start:
+        return f"everything was put back{restored}"
+    try:
         _start()
-        return "the previous one is running again"
-    if any(database):
-        # The new version may have migrated the database before it failed.
-        attempt("systemctl", "stop", SERVICE)
-        for path, data in zip(_DATABASE_FILES, database, strict=True):
-            if data is None:
-                path.unlink(missing_ok=True)
-            else:
-                write_atomically(path, data, replace=True, mode=0o640)
-        with contextlib.suppress(UsageError):
-            _start()
-            return "the previous one is running again, with the database as it was before"
-    return "neither does the previous one (see `journalctl -u gpuwatchd`)"
-
-
-def _read_database() -> list[bytes | None]:
-    contents: list[bytes | None] = []
-    for path in _DATABASE_FILES:
-        try:
-            with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-                contents.append(file.read())
-        except FileNotFoundError:
-            contents.append(None)
-    return contents
+    except UsageError:
+        return "neither does the previous one (see `journalctl -u gpuwatchd`)"
+    return f"the previous one is running again{restored}"

@@ -14,27 +14,30 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
+from gpuwatchd.config.locations import SYSTEM_STATE, default_state_dir
 from gpuwatchd.daemon.access import load_access
 from gpuwatchd.install.layout import USER
 from gpuwatchd.install.obstacles import missing_opt_in, why_unstartable
 from gpuwatchd.install.report import Problem, Report
+from gpuwatchd.install.running import is_paused
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.status import EnvironmentStatus
 from gpuwatchd.rounds.one_off import check_once, observed_machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.preflight import check_configuration, require_torch
-from gpuwatchd.store.status_socket import fetch_status
 
 
 def try_configuration(file: str) -> Report:
     try:
         service = load_configuration(Overrides(config=file))
-        obstacles = (*_state_problems(service.state_dir), *map(why_unstartable, service.environments))
+        # Before a first install, the default is not yet the service's.
+        state_dir = SYSTEM_STATE if service.state_dir == default_state_dir() else service.state_dir
+        obstacles = (*_state_problems(state_dir), *map(why_unstartable, service.environments))
         if any(obstacles):
             return Report(problems=tuple(filter(None, obstacles)))
         load_access(service.settings.serving)
-        if _is_paused(service.state_dir):
+        if is_paused(state_dir):
             report = _without_gpus(service)
         else:
             with tempfile.TemporaryDirectory() as folder:
@@ -90,18 +93,6 @@ def _textfile_problems(configuration: Configuration) -> Iterator[Problem]:
             advice += f" Then add ReadWritePaths={folder} with `systemctl edit gpuwatchd`."
         summary = f"The service cannot write its textfile in {folder}"
         yield Problem(severity="warning", summary=summary, advice=advice)
-
-
-def _is_paused(folder: Path) -> bool:
-    class Holds(msgspec.Struct):
-        """All that must be the same in the running version's status."""
-
-        holds: list[object]
-
-    try:
-        return bool(msgspec.json.decode(fetch_status(folder), type=Holds).holds)
-    except (UsageError, msgspec.DecodeError):
-        return False
 
 
 def _problem(found: Finding) -> Problem:

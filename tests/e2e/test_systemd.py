@@ -163,6 +163,7 @@ def test_anyone_sees_the_status_and_is_sent_to_sudo_for_the_rest(machine):
         refused = machine.json(f"gpuwatchd {command}", user="alice")
         assert refused["exit"] == 3
         assert "sudo" in refused["error"]
+    assert "Permission denied" in machine.run(f"exec 3<{STATE}", user="alice").stderr
 
 
 def test_root_finds_the_service_whatever_sudo_kept(machine):
@@ -222,6 +223,17 @@ def test_installing_again_changes_nothing_and_keeps_the_configuration(machine):
     assert (again["exit"], again["changed"]) == (0, False), again
     assert "does not name /usr/bin/python3" in again["notes"][0]
     assert (machine.service("MainPID"), machine.path(CONFIG).read_text()) == before
+
+
+def test_installing_again_during_a_pause_leaves_the_driver_alone(machine):
+    drop_in = "/etc/systemd/system/gpuwatchd.service.d/site.conf"
+    machine.write(drop_in, "[Service]\nExecStartPre=+/bin/touch /srv/prestarted\n")
+    machine.sh("gpuwatchd pause")
+    machine.until_status(lambda status: status["holds"])
+    assert machine.json(INSTALL)["changed"] is False
+    assert not machine.path("/srv/prestarted").exists()
+    machine.sh(f"gpuwatchd resume && rm {drop_in} && systemctl daemon-reload")
+    machine.until_status(lambda status: not status["holds"])
 
 
 def test_what_the_service_could_not_read_or_write_is_named(machine):

@@ -1,6 +1,8 @@
 """The configuration files that the installer and the Ansible role write."""
 
+import os
 import runpy
+from pathlib import Path
 
 import pytest
 import tomli
@@ -67,6 +69,14 @@ def test_a_wrong_request_is_refused(tmp_path, pythons, text, replace, message):
         source.write_text(text)
     with pytest.raises(UsageError, match=message):
         choose_config(tmp_path / "config.toml", pythons, source, replace=replace)
+
+
+def test_a_configuration_from_a_pipe_is_refused_and_not_installed_empty(tmp_path):
+    reader, writer = os.pipe()
+    os.write(writer, b'listen = ":1"')
+    os.close(writer)
+    with open(reader), pytest.raises(UsageError, match="is not a file"):
+        choose_config(tmp_path / "config.toml", [], Path(f"/dev/fd/{reader}"), replace=True)
 
 
 def test_changes_are_taken_back_exactly(tmp_path):

@@ -23,6 +23,20 @@ def test_without_the_service_the_state_is_the_callers_own(home):
     assert default_state_dir() == home
 
 
+def test_a_home_at_the_services_folder_counts_only_once_it_is_installed(home, monkeypatch):
+    monkeypatch.setenv("HOME", str(locations.SYSTEM_STATE))
+    assert default_state_dir(for_daemon=True) == home
+    locations.SYSTEM_UNIT.touch()
+    assert default_state_dir(for_daemon=True) == locations.SYSTEM_STATE
+
+
+def test_a_dead_link_for_ones_own_state_is_no_daemon(home):
+    locations.SYSTEM_UNIT.touch()
+    home.rmdir()
+    home.symlink_to("gone")
+    assert default_state_dir() == locations.SYSTEM_STATE
+
+
 def test_the_service_outranks_the_remains_of_an_earlier_run(home):
     locations.SYSTEM_UNIT.touch()
     (home / "state.db").touch()

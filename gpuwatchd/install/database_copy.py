@@ -1,0 +1,50 @@
+"""The database as it was before an upgrade, since the old version refuses one that the new has migrated."""
+
+import os
+from pathlib import Path
+
+from gpuwatchd.store.connection import FAILURES, companion, peek, write_turn
+from gpuwatchd.store.database import DATABASE_NAME
+from gpuwatchd.store.folder import write_atomically
+
+
+class DatabaseCopy:
+    """Read and written in a write turn, because Slurm's hooks go on while the service is stopped."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / DATABASE_NAME
+        self._version: int | None = None
+        self._files: dict[Path, bytes | None] = {}
+        if self._path.exists():
+            with write_turn(self._path):
+                self._version = self._schema_version()
+                paths = (companion(self._path, suffix) for suffix in ("", "-wal", "-shm"))
+                self._files = {path: _read(path) for path in paths}
+
+    def restore_if_migrated(self) -> bool:
+        if self._version is None:
+            return False
+        with write_turn(self._path):
+            if self._schema_version() in (None, self._version):
+                return False
+            for path, data in self._files.items():
+                if data is None:
+                    path.unlink(missing_ok=True)
+                else:
+                    write_atomically(path, data, replace=True, mode=0o640)
+        return True
+
+    def _schema_version(self) -> int | None:
+        try:
+            with peek(self._path) as connection:
+                return int(connection.execute("PRAGMA user_version").fetchone()[0])
+        except FAILURES:
+            return None
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        with open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+            return file.read()
+    except FileNotFoundError:
+        return None
