@@ -4,9 +4,10 @@
     name: gpuwatchd
     state: started
   register: gpuwatchd_started
-  until: gpuwatchd_started is succeeded
-  retries: 10
-  delay: 15
+  # The module also succeeds for a service that is only starting.
+  until: gpuwatchd_started.status.ActiveState | default('') == 'active'
+  retries: 48
+  delay: 5
 
 - name: Remove an earlier run's report
   ansible.builtin.file:

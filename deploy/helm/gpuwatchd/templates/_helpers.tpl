@@ -51,5 +51,6 @@ sysroot = "/host"
 [[environment]]
 name = "image"
 python = "python3"
+user = "root"
 {{- end }}
 {{ end }}
