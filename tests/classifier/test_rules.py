@@ -50,6 +50,7 @@ def test_every_cause_that_shows_in_text_has_a_rule():
         "collector_failed",
         "kernel_log_unreadable",
         "reboot_pending",
+        "state_damaged",
         "gfx_override",
         "visibility_mask",
         "selftest",
