@@ -29,6 +29,7 @@ from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
+from gpuwatchd.process.heap import share_one_heap
 from gpuwatchd.rounds.preflight import check_configuration, require_torch
 from gpuwatchd.store.database import Store
 from gpuwatchd.store.disk import require_state_folder
@@ -98,6 +99,8 @@ class _Signals:
 
 def run_daemon(load: Loader) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again on each SIGHUP."""
+    # Before the first thread.
+    share_one_heap()
     with contextlib.suppress(_Stopped):
         asyncio.run(_run(load, Notifier(), LogOutput()))
 

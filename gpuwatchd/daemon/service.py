@@ -15,7 +15,7 @@ from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.full_level import FullLevel
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.diagnosis.logs import Classifier
-from gpuwatchd.process.heap import share_one_heap, trim_heap
+from gpuwatchd.process.heap import trim_heap
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
@@ -39,7 +39,6 @@ class Service:
     def __init__(
         self, configuration: Configuration, store: Store, classifier: Classifier, publisher: Publisher
     ) -> None:
-        share_one_heap()
         self.configuration = configuration
         self.machine = Machine(configuration, store, classifier)
         self._store = store
@@ -170,11 +169,12 @@ class Service:
             inspect = scheduled or self._has_stack_warning()
             self._quick.note(self.machine.run_round(gpus, quick, inspect=inspect, on_change=self._publish))
             self._full.look_again()
-            trim_heap()
         if isolate_new_failures(self.machine, plan):
             self._publish()
         if not self._stop.is_set():
             self._full.run_what_is_due(plan, self._publish)
+        # After every sample, not only a round: each answer to `status` leaves a megabyte behind too.
+        trim_heap()
 
     def _has_stack_warning(self) -> bool:
         """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""

@@ -1,4 +1,5 @@
 import argparse
+import gc
 
 import msgspec
 
@@ -11,6 +12,9 @@ from gpuwatchd.store.status_socket import fetch_status
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    # It ends before it has garbage, for which Python would still search every module, on exit too.
+    gc.disable()
+    gc.freeze()
     answer = fetch_status(load_configuration(overrides_of(arguments)).state_dir)
     try:
         status = msgspec.json.decode(answer, type=Status)

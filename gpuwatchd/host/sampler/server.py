@@ -11,9 +11,11 @@ import msgspec
 
 from gpuwatchd.host.protocol import Question
 from gpuwatchd.host.sampler.sources import Sources
+from gpuwatchd.process.heap import share_one_heap, trim_heap
 
 
 def main() -> None:
+    share_one_heap()
     # Vendor libraries print, so answers get a descriptor that nothing else knows.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -26,6 +28,9 @@ def main() -> None:
             with writing:
                 answers.write(line + b"\n")
                 answers.flush()
+            # The first answer imports the vendors' bindings.
+            if question.number == 0:
+                trim_heap()
         except Exception:
             traceback.print_exc()
             os._exit(1)
