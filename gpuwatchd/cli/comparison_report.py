@@ -1,7 +1,9 @@
 """Giving a comparison to the user, in each form that was asked for."""
 
 import argparse
+import contextlib
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -10,8 +12,9 @@ from gpuwatchd.cli.output import DEGRADED, FAILED, OK, print_json
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.model.comparison import Comparison, Verdict
 from gpuwatchd.model.errors import UsageError
+from gpuwatchd.upgrade.documents import is_snapshot_file
 from gpuwatchd.upgrade.markdown import render_markdown
-from gpuwatchd.upgrade.shelf import check_writable, export
+from gpuwatchd.upgrade.shelf import Shelf, check_writable, export
 from gpuwatchd.upgrade.tables import describe_side, tables
 
 EXIT_STATUS: dict[Verdict, int] = {"same": OK, "improved": OK, "inconclusive": DEGRADED, "regressed": FAILED}
@@ -24,14 +27,33 @@ _STYLES = {
 }
 
 
-def check_outputs(arguments: argparse.Namespace) -> None:
+def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:
     """Before measuring, so that minutes of work are not lost to a mistyped path."""
     targets = [each for each in (arguments.markdown, arguments.html) if each is not None]
     if targets.count(_STANDARD_OUTPUT) + arguments.json > 1:
         raise UsageError("only one of --json, --markdown and --html can go to standard output; name a file")
+    if len(set(map(Path, targets))) < len(targets):
+        raise UsageError("--markdown and --html name the same file; give each its own")
     for target in targets:
-        if target != _STANDARD_OUTPUT:
-            check_writable(Path(target), replace=True)
+        if target == _STANDARD_OUTPUT:
+            continue
+        # As in `compare --html BEFORE AFTER`, where the option takes BEFORE for its FILE.
+        if shelf.holds(target) or is_snapshot_file(Path(target)):
+            raise UsageError(
+                f"{target} is a snapshot, and no place for a report; put --markdown and --html last"
+            )
+        check_writable(Path(target), replace=True)
+
+
+@contextlib.contextmanager
+def printed_despite_errors(comparison: Comparison, arguments: argparse.Namespace) -> Iterator[None]:
+    """When a file cannot be written, the verdict that took minutes is still worth having."""
+    try:
+        yield
+    except UsageError as error:
+        if not arguments.json:
+            _print(comparison)
+        raise UsageError(f"{error} (the verdict was {comparison.verdict}: {comparison.summary})") from None
 
 
 def present_comparison(comparison: Comparison, arguments: argparse.Namespace) -> int:
@@ -42,17 +64,12 @@ def present_comparison(comparison: Comparison, arguments: argparse.Namespace) ->
         from gpuwatchd.upgrade.html import render_html
 
         documents.append((arguments.html, render_html(comparison)))
-    try:
+    with printed_despite_errors(comparison, arguments):
         for target, text in documents:
             if target == _STANDARD_OUTPUT:
                 sys.stdout.buffer.write(text.encode())
             else:
                 export(Path(target), text.encode(), replace=True)
-    except UsageError:
-        # The verdict is still worth having.
-        if not arguments.json:
-            _print(comparison)
-        raise
     if arguments.json:
         print_json(**msgspec.structs.asdict(comparison))
     elif all(target != _STANDARD_OUTPUT for target, _ in documents):

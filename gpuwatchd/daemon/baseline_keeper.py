@@ -7,22 +7,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.baselines import Baseline, baseline_key
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import MULTI_GPU, Result
+from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.model.snapshot import Run, Snapshot
+from gpuwatchd.probing.installation import installation_stamp
 from gpuwatchd.rounds.book import open_book
 from gpuwatchd.rounds.case_list import every_probe
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.upgrade.baseline_files import BaselineFiles
-from gpuwatchd.upgrade.baselines import Bookkeeper, Measurement, has_changed, note_change
+from gpuwatchd.upgrade.baselines import Bookkeeper, Measurement, Sighting, note_change
 from gpuwatchd.upgrade.pairing import narrowed
-from gpuwatchd.upgrade.stacks import StackReader, environment_stack, stack_digest
+from gpuwatchd.upgrade.stacks import StackReader, environment_stack, host_digest, stack_digest
 from gpuwatchd.upgrade.taking import take_snapshots
 from gpuwatchd.worker.cases import QUICK_PROBES
 
@@ -30,6 +32,8 @@ logger = logging.getLogger(__name__)
 
 ROUNDS_BEFORE_RETRY = 6
 _WAIT_GROWTH = 4
+# Within a full interval, this many finished measurements of a GPU may follow each other without a rest.
+_WITHOUT_REST = 3
 # A twin's timings speak for this many full intervals.
 _TWIN_LIFETIME = 7
 
@@ -48,29 +52,32 @@ class BaselineKeeper:
         self._stacks = StackReader(machine.configuration)
         self._files = BaselineFiles(machine.configuration.state_dir)
         self._not_before: dict[str, float] = {}
+        # By GPU: when each of its measurements within the last full interval ended.
+        self._attempts: dict[str, list[float]] = {}
 
-    def notice_changes(self) -> bool:
-        """Return whether the stack under any baseline has changed."""
+    def notice_changes(self) -> set[str]:
+        """Return the keys of the baselines whose stack has changed."""
         machine, sample = self._machine, self._machine.sample
         baselines = self._baselines()
-        gpus = [gpu for gpu in machine.probeable() if gpu.state == "ready"]
         if sample is None or not baselines:
-            return False
-        host = self._stacks.host(sample)
-        changed = []
-        for gpu in self._stacks.gpus(gpus, sample):
-            for name, software in list(machine.software.items()):
-                digest = stack_digest(host, environment_stack(self._environments[name], software))
+            return set()
+        host, gpus = self._stacks.host(sample), self._stacks.gpus(machine.probeable(), sample)
+        changed = {}
+        for name, environment in self._environments.items():
+            software = machine.software.get(name)
+            stack = environment_stack(environment, software) if software else None
+            installation = installation_stamp(environment) if self._fails_to_start(name) else None
+            for gpu in gpus:
+                seen = Sighting(host, gpu.stack if gpu.state in WORKING else {}, stack, installation)
                 baseline = baselines.get(baseline_key(gpu.id, name))
-                if baseline and has_changed(baseline, digest, gpu.stack):
+                if baseline and seen.differs_from(baseline):
                     logger.info("%s in %s: the stack has changed", gpu.id, name)
-                    changed.append((baseline.key, digest, gpu.stack))
+                    changed[baseline.key] = seen
         if changed:
             with open_book(machine.store, sample.boot_id) as book:
-                for key, digest, stack in changed:
-                    if key in book.ledger.baselines:
-                        note_change(book, book.ledger.baselines[key], digest, stack)
-        return bool(changed)
+                for key in changed.keys() & book.ledger.baselines.keys():
+                    note_change(book, book.ledger.baselines[key], changed[key])
+        return set(changed)
 
     def due(self, may_start: Callable[[Gpu], bool]) -> dict[Gpu, _Due]:
         """`may_start` tells whether a GPU that has no baseline should get one now."""
@@ -90,41 +97,59 @@ class BaselineKeeper:
         if len(gpus) < len(machine.probeable()):
             probes = tuple(probe for probe in probes if probe != MULTI_GPU)
         environments = [self._environments[name] for name in task.environments]
-        # Lifted again for each one that is measured to the end.
-        self._not_before |= {gpu.id: time.monotonic() + self._settings.probes.interval for gpu in gpus}
+        finished: Sequence[Gpu] = ()
         try:
-            self._measure(gpus, environments, replace(plan, probes=probes), on_change)
+            finished = self._measure(gpus, environments, replace(plan, probes=probes), on_change)
         except (UsageError, OSError) as error:
             if not plan.stop.is_set():
                 logger.warning("no baseline was measured: %s", error)
+        finally:
+            for gpu in gpus:
+                self._rest(gpu, finished=gpu in finished)
         on_change()
         return True
 
+    def _rest(self, gpu: Gpu, *, finished: bool) -> None:
+        """Ever longer, so that a flapping reading or a full disk cannot keep a GPU under load all day."""
+        probes, now = self._settings.probes, time.monotonic()
+        earlier = [at for at in self._attempts.get(gpu.id, ()) if now - at < probes.full_interval]
+        self._attempts[gpu.id] = [*earlier, now]
+        doublings = len(earlier) - (_WITHOUT_REST if finished else 0)
+        rest = min(probes.full_interval, probes.interval * 2.0**doublings) if doublings >= 0 else 0
+        self._not_before[gpu.id] = now + rest
+
     def _measure(
         self, gpus: list[Gpu], environments: list[Environment], plan: RoundPlan, on_change: Callable[[], None]
-    ) -> None:
+    ) -> list[Gpu]:
+        """Return those that were measured to the end."""
         machine, started = self._machine, time.time()
-        software = dict(machine.software)
+        installations = {each.name: installation_stamp(each) for each in environments}
         name = time.strftime("daemon-%Y-%m-%dT%H:%M")
         [whole] = take_snapshots(
             machine, gpus, [(name, environments)], plan, self._precedent, on_change=on_change
         )
         # What was upgraded while it ran is neither the old stack nor the new.
-        if self.notice_changes() or software != machine.software:
-            return
+        changed = self.notice_changes()
         parts = (
             (gpu, narrowed(whole, gpus=[gpu.id], environments=[each.name]))
             for gpu in gpus
             for each in environments
+            if baseline_key(gpu.id, each.name) not in changed
         )
         measurements = [
-            Measurement(gpu, part, self._files.write(part), started)
+            Measurement(gpu, part, self._files.write(part), started, installations[part.runs[0].environment])
             for gpu, part in parts
             if not part.runs[0].not_measured
         ]
         twins = [self._twins(new, measurements) for new in measurements]
         with open_book(machine.store, boot_id(str(machine.configuration.sysroot))) as book:
-            keeper = Bookkeeper(book, self._files, self._settings.upgrade, family=max(1, len(measurements)))
+            keeper = Bookkeeper(
+                book,
+                self._files,
+                self._settings.upgrade,
+                every_probe(machine.configuration),
+                family=max(1, len(measurements)),
+            )
             for new, others in zip(measurements, twins, strict=True):
                 keeper.enter(
                     book.ledger.baselines.get(baseline_key(new.gpu.id, new.run.environment)), new, others
@@ -132,11 +157,16 @@ class BaselineKeeper:
             for event in book.ledger.new_events:
                 if event.kind == "compared":
                     logger.info("%s in %s", event.gpu, event.reason)
-        for gpu in gpus:
-            if sum(new.gpu == gpu for new in measurements) == len(environments):
-                del self._not_before[gpu.id]
         if machine.store.error is None:
             self._files.remove_unused(self._baselines().values())
+        return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
+
+    def _fails_to_start(self, environment: str) -> bool:
+        with self._machine.verdict(QUICK_PROBES) as verdict:
+            records = [
+                each for each in verdict.records(probes=QUICK_PROBES) if each.environment == environment
+            ]
+        return any(result.case == STARTUP and result.counts for each in records for result in each.results)
 
     def _due(self, gpu: Gpu, may_start: Callable[[Gpu], bool]) -> _Due | None:
         with self._machine.verdict(QUICK_PROBES) as verdict:
@@ -148,10 +178,10 @@ class BaselineKeeper:
         for name in self._environments:
             own = [record for record in records if record.environment == name]
             baseline = baselines.get(baseline_key(gpu.id, name))
-            if name not in self._machine.software:
-                continue
             if not passed(own):
                 broken += [name] if baseline and baseline.owes_comparison else []
+            elif name not in self._machine.software:
+                continue
             elif self._is_stale(baseline, own[0].finished) if baseline else may_start(gpu):
                 sound.append(name)
         return _Due(tuple(broken or sound), full=not broken) if broken or sound else None
@@ -176,7 +206,7 @@ class BaselineKeeper:
     def _twins(self, new: Measurement, measurements: Sequence[Measurement]) -> list[Run]:
         """The newest runs of the host's other cards of the same model, in the same environment and stack."""
         name, baselines = new.run.environment, self._baselines()
-        digest = stack_digest(new.snapshot.stack, new.snapshot.environments[name])
+        digests = host_digest(new.snapshot.stack), stack_digest(new.snapshot.environments[name])
         fresh = {each.gpu.id: each.run for each in measurements if each.run.environment == name}
         runs: list[Run] = []
         for gpu in self._machine.probeable():
@@ -185,7 +215,7 @@ class BaselineKeeper:
             twin = baselines.get(baseline_key(gpu.id, name))
             if gpu.id in fresh:
                 runs.append(fresh[gpu.id])
-            elif twin and twin.stack == digest and not twin.owes_comparison:
+            elif twin and (twin.host_stack, twin.stack) == digests and not twin.owes_comparison:
                 recent = new.started - twin.measured < _TWIN_LIFETIME * self._settings.probes.full_interval
                 runs += snapshot.runs if recent and (snapshot := self._read(twin.latest_file)) else ()
         return runs

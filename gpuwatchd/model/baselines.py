@@ -55,8 +55,12 @@ class Baseline(BaselineStatus, frozen=True, kw_only=True):
     latest_file: str
     # When the newest measurement was over.
     ended: float
-    # As last seen: a digest of the host's and the environment's stack, and the GPU's own.
+    # The newest measurement of the baseline's own stack, if that is a later one.
+    settled_file: str | None = None
+    # As last seen: digests of the environment's stack, its files and the host's stack, and the GPU's own.
     stack: str
+    installation: str = ""
+    host_stack: str = ""
     gpu_stack: dict[str, str] = {}
     comparison: ComparisonStatus | None = None
     comparison_file: str | None = None

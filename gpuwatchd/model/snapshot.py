@@ -69,7 +69,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     # Unix time.
     taken: Annotated[float, Meta(ge=0, le=1e11)]
     gpuwatchd: str
-    # None where the cases ran with different seeds, as the daemon's do.
+    # Of every case's inputs.
     seed: int | None = None
     probes: tuple[str, ...]
     # Shared by two snapshots whose workers took turns.
@@ -77,5 +77,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     stack: Stack
     environments: dict[str, Stack]
     gpus: tuple[SnapshotGpu, ...]
+    # The ids of others that were there, but not chosen, excluded or divided into partitions.
+    left_out: tuple[str, ...] = ()
     findings: tuple[SnapshotFinding, ...]
     runs: tuple[Run, ...]

@@ -13,7 +13,7 @@ from gpuwatchd.model.comparison import Comparison
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.store.folder import state_subfolder, write_atomically
-from gpuwatchd.upgrade.documents import read_snapshot
+from gpuwatchd.upgrade.documents import decode_snapshot, read_stored
 
 _FOLDER = "baselines"
 _OURS = re.compile(r"(snapshot|comparison)-[0-9a-f]{16}\.json")
@@ -36,16 +36,20 @@ class BaselineFiles:
         return name
 
     def snapshot(self, name: str) -> Snapshot:
-        return read_snapshot(self.path_of(name))
+        return decode_snapshot(read_stored(self.path_of(name)), str(self.path_of(name)))
 
     def comparison(self, name: str) -> Comparison:
         try:
-            return msgspec.json.decode(self.path_of(name).read_bytes(), type=Comparison)
-        except (OSError, msgspec.DecodeError) as error:
+            return msgspec.json.decode(read_stored(self.path_of(name)), type=Comparison)
+        except msgspec.DecodeError as error:
             raise UsageError(f"cannot read the stored comparison: {error}") from None
 
     def remove_unused(self, baselines: Iterable[Baseline]) -> None:
-        used = {name for each in baselines for name in (each.file, each.latest_file, each.comparison_file)}
+        used = {
+            name
+            for each in baselines
+            for name in (each.file, each.latest_file, each.settled_file, each.comparison_file)
+        }
         with contextlib.suppress(OSError):
             for path in self._folder.iterdir():
                 if _OURS.fullmatch(path.name) and path.name not in used:

@@ -1,5 +1,6 @@
 """What a measurement, a change of stack and an operator do to a baseline."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.baselines import Baseline, ComparisonStatus, Rate
+from gpuwatchd.model.comparison import Comparison
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, Event, EventKind
+from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.snapshot import Run, Snapshot, Stack
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.book import Book
@@ -19,7 +22,7 @@ from gpuwatchd.upgrade.baseline_files import BaselineFiles
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.slowdowns import OWN_PAST, TWINS, follow_slowdown, performance_drop, speeds_against
-from gpuwatchd.upgrade.stacks import stack_digest, steady
+from gpuwatchd.upgrade.stacks import driver_readings, host_digest, stack_digest
 from gpuwatchd.upgrade.tables import shape_text
 
 _STACK_CHANGES_KEPT = 20
@@ -34,28 +37,46 @@ class Measurement:
     snapshot: Snapshot
     file: str
     started: float
+    # The stamp of the environment's files.
+    installation: str
 
     @property
     def run(self) -> Run:
         return self.snapshot.runs[0]
 
 
-def has_changed(baseline: Baseline, digest: str, gpu_stack: Stack) -> bool:
-    """A reading that is missing, then or now, is no change."""
-    known = baseline.gpu_stack
-    return digest != baseline.stack or any(
-        known.get(key, new) != new for key, new in steady(gpu_stack).items()
-    )
+@dataclass(frozen=True)
+class Sighting:
+    """What can be seen of a baseline's stack now. What is missing, then or now, is no change."""
+
+    host: Stack
+    gpu: Stack
+    # None until a worker has reported it.
+    environment: Stack | None
+    # Only where no worker gets that far, so that its files alone can show an upgrade.
+    installation: str | None
+
+    def applied_to(self, baseline: Baseline) -> Baseline:
+        return replace(
+            baseline,
+            host_stack=host_digest(self.host),
+            gpu_stack=baseline.gpu_stack | driver_readings(self.host, self.gpu),
+            stack=baseline.stack if self.environment is None else stack_digest(self.environment),
+            installation=self.installation or baseline.installation,
+        )
+
+    def differs_from(self, baseline: Baseline) -> bool:
+        now = self.applied_to(baseline)
+        return (now.host_stack, now.stack, now.installation) != (
+            baseline.host_stack,
+            baseline.stack,
+            baseline.installation,
+        ) or any(now.gpu_stack[key] != value for key, value in baseline.gpu_stack.items())
 
 
-def note_change(book: Book, baseline: Baseline, digest: str, gpu_stack: Stack) -> None:
+def note_change(book: Book, baseline: Baseline, seen: Sighting) -> None:
     book.ledger.baselines[baseline.key] = replace(
-        baseline,
-        stack=digest,
-        gpu_stack=baseline.gpu_stack | steady(gpu_stack),
-        stack_changed=book.now,
-        owes_comparison=True,
-        doubts=0,
+        seen.applied_to(baseline), stack_changed=book.now, owes_comparison=True, doubts=0
     )
     _tell(book, "stack_changed", baseline, "it is compared with its baseline once the GPU is idle")
 
@@ -70,6 +91,7 @@ def accept(book: Book, baseline: Baseline, *, by: str, reason: str) -> bool:
     book.ledger.baselines[baseline.key] = replace(
         baseline,
         file=baseline.latest_file,
+        settled_file=None,
         taken=baseline.measured,
         comparison=replace(comparison, accepted_by=by) if comparison and is_open else comparison,
         doubts=0,
@@ -87,13 +109,19 @@ class Bookkeeper:
     book: Book
     files: BaselineFiles
     settings: UpgradeSettings
+    # All that are configured now.
+    probes: Sequence[str]
     # How many measurements were made together.
     family: int
 
     def enter(self, baseline: Baseline | None, new: Measurement, twins: Sequence[Run]) -> None:
         run = new.run
+        baseline = baseline or _first_baseline(new)
         baseline = replace(
-            baseline or _first_baseline(new),
+            baseline,
+            installation=new.installation,
+            # A reading that was missing so far is watched from now on.
+            gpu_stack=driver_readings(new.snapshot.stack, new.snapshot.gpus[0].stack) | baseline.gpu_stack,
             measured=new.started,
             ended=self.book.now,
             latest_file=new.file,
@@ -123,6 +151,7 @@ class Bookkeeper:
             return self._without_baseline(baseline, str(error))
         if baseline.owes_comparison or (baseline.comparison and baseline.comparison.is_open):
             return self._compare(baseline, before, new)
+        baseline = replace(baseline, settled_file=new.file)
         if new.gpu.parent:
             return baseline
         speeds = speeds_against(before.runs, new.run, self.settings.drop_threshold)
@@ -134,12 +163,14 @@ class Bookkeeper:
         return replace(baseline, slow_cases=slowdown.cases)
 
     def _compare(self, baseline: Baseline, before: Snapshot, new: Measurement) -> Baseline:
-        # It lacks multi_gpu while other GPUs are busy, and the full level while the quick one fails.
-        before = narrowed(before, probes=new.snapshot.probes)
-        comparison = compare(before, new.snapshot, self.settings.threshold, family=self.family)
+        before = narrowed(self._with_later_findings(baseline, before), probes=self.probes)
+        # On a busy host all GPUs may never be idle at once.
+        excused = () if MULTI_GPU in new.snapshot.probes else (MULTI_GPU,)
+        comparison = compare(
+            before, new.snapshot, self.settings.threshold, family=self.family, excused=excused
+        )
         earlier = None if baseline.owes_comparison else baseline.comparison
-        if earlier and (earlier.verdict, comparison.verdict) == ("regressed", "inconclusive"):
-            # A noisy repeat takes nothing back.
+        if earlier and earlier.verdict == "regressed" and _proves_no_recovery(comparison, earlier):
             return baseline
         status = ComparisonStatus(
             gpu=baseline.gpu,
@@ -162,7 +193,24 @@ class Bookkeeper:
         if status.is_open:
             return baseline
         self._clear(baseline, OWN_PAST)
-        return replace(baseline, file=new.file, taken=new.started, slow_cases=())
+        return replace(baseline, file=new.file, settled_file=None, taken=new.started, slow_cases=())
+
+    def _with_later_findings(self, baseline: Baseline, before: Snapshot) -> Snapshot:
+        """A baseline may be months old, and what came or went before the upgrade is not its doing."""
+        with contextlib.suppress(UsageError):
+            if baseline.settled_file:
+                settled = self.files.snapshot(baseline.settled_file)
+                # The card may have been moved between the two.
+                slots = {settled.gpus[0].id: before.gpus[0].id}
+                later = (
+                    replace(f, gpu=slots.get(f.gpu or "", f.gpu))
+                    for f in settled.findings
+                    if f.source != "probe"
+                )
+                return replace(
+                    before, findings=(*(f for f in before.findings if f.source == "probe"), *later)
+                )
+        return before
 
     def _without_baseline(self, baseline: Baseline, why: str) -> Baseline:
         """The measurement may be a regressed one, so it takes the lost baseline's place only if accepted."""
@@ -173,7 +221,12 @@ class Bookkeeper:
             summary=printable(f"the baseline is lost: {why}", 400),
             compared=self.book.now,
         )
-        _tell(self.book, "compared", baseline, f"{status.verdict}: {status.summary}")
+        if (
+            baseline.owes_comparison
+            or not baseline.comparison
+            or baseline.comparison.summary != status.summary
+        ):
+            _tell(self.book, "compared", baseline, f"{status.verdict}: {status.summary}")
         return replace(baseline, owes_comparison=False, comparison=status, comparison_file=None)
 
     def _against_twins(self, baseline: Baseline, run: Run, twins: Sequence[Run]) -> Baseline:
@@ -196,6 +249,16 @@ class Bookkeeper:
                 self.book.clear(condition, "it has regained its speed")
 
 
+def _proves_no_recovery(repeat: Comparison, regression: ComparisonStatus) -> bool:
+    """Repeated often enough, a slowdown near the threshold would slip under it by chance."""
+    slower = {(speed.probe, speed.case) for speed in regression.speeds if speed.pace == "slower"}
+    still_behind = any(
+        (speed.probe, speed.case) in slower and speed.ratio < 1 - repeat.threshold / 2
+        for speed in repeat.speeds
+    )
+    return repeat.verdict == "inconclusive" or (repeat.verdict != "regressed" and still_behind)
+
+
 def _first_baseline(new: Measurement) -> Baseline:
     snapshot, run = new.snapshot, new.run
     return Baseline(
@@ -206,8 +269,8 @@ def _first_baseline(new: Measurement) -> Baseline:
         ended=new.started,
         file=new.file,
         latest_file=new.file,
-        stack=stack_digest(snapshot.stack, snapshot.environments[run.environment]),
-        gpu_stack=steady(snapshot.gpus[0].stack),
+        stack=stack_digest(snapshot.environments[run.environment]),
+        host_stack=host_digest(snapshot.stack),
     )
 
 

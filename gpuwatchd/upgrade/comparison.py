@@ -1,12 +1,14 @@
 """Comparing two snapshots: a pure function of the two documents."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import get_args
 
 from gpuwatchd.diagnosis.gpu_states import WORKING
+from gpuwatchd.diagnosis.probe_findings import OUTPUT
 from gpuwatchd.model.comparison import Change, ChangeKind, Comparison, Gap, Side, Speed, StackChange, Verdict
 from gpuwatchd.model.findings import SEVERITIES
+from gpuwatchd.model.results import STARTUP
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding, SnapshotGpu, Stack
 from gpuwatchd.upgrade.pairing import Pairs, is_same_host, pair_environments, pair_gpus
 from gpuwatchd.upgrade.run_changes import RunComparison
@@ -31,8 +33,13 @@ _REGRESSION_ADVICE = (
 _GpuPairs = Pairs[SnapshotGpu, SnapshotGpu]
 
 
-def compare(before: Snapshot, after: Snapshot, threshold: float, *, family: int = 1) -> Comparison:
-    """`family` is how many comparisons like this one are made together, and share one chance of error."""
+def compare(
+    before: Snapshot, after: Snapshot, threshold: float, *, family: int = 1, excused: Collection[str] = ()
+) -> Comparison:
+    """`family` is how many comparisons like this one are made together, and share one chance of error.
+
+    The `excused` probes leave no doubt by not having run after, and their findings speak for them.
+    """
     gpus = pair_gpus(before, after.host, after.gpus)
     environments = pair_environments(before.environments, after.environments)
     changes, gaps = _unpaired(before, after, gpus, environments)
@@ -45,7 +52,7 @@ def compare(before: Snapshot, after: Snapshot, threshold: float, *, family: int 
     ]
     cases = family * max(1, sum(len(common_timings(*pair)) for pair in paired))
     runs = [
-        RunComparison(*pair, cases, threshold, drift_between(*pair, interleaved=interleaved))
+        RunComparison(*pair, cases, threshold, drift_between(*pair, interleaved=interleaved), excused)
         for pair in paired
     ]
     return conclude(
@@ -56,7 +63,7 @@ def compare(before: Snapshot, after: Snapshot, threshold: float, *, family: int 
         changes=[
             *changes,
             *(change for run in runs for change in run.changes),
-            *_finding_changes(before, after, gpus, environments),
+            *_finding_changes(before, after, gpus, environments, excused),
         ],
         speeds=[speed for run in runs for speed in run.speeds],
         gaps=[*gaps, *(gap for run in runs for gap in run.gaps)],
@@ -65,8 +72,8 @@ def compare(before: Snapshot, after: Snapshot, threshold: float, *, family: int 
     )
 
 
-def merge(comparisons: Sequence[Comparison]) -> Comparison:
-    """Those of several GPUs or environments as one."""
+def merge(comparisons: Sequence[Comparison], lacking: Sequence[Gap] = ()) -> Comparison:
+    """Those of several GPUs or environments as one, with the places that are `lacking` theirs."""
     newest = max(comparisons, key=lambda each: each.after.taken)
     places: dict[tuple[str, str | None, str | None, str | None], list[str]] = defaultdict(list)
     for change in (change for each in comparisons for change in each.stack):
@@ -81,7 +88,7 @@ def merge(comparisons: Sequence[Comparison]) -> Comparison:
         ],
         changes=list(dict.fromkeys(change for each in comparisons for change in each.changes)),
         speeds=[speed for each in comparisons for speed in each.speeds],
-        gaps=[gap for each in comparisons for gap in each.not_compared],
+        gaps=[*lacking, *(gap for each in comparisons for gap in each.not_compared)],
         still_failing=[gap for each in comparisons for gap in each.still_failing],
         unchanged=sum(each.unchanged for each in comparisons),
     )
@@ -145,7 +152,15 @@ def _unpaired(
     before: Snapshot, after: Snapshot, gpus: _GpuPairs, environments: Pairs[str, str]
 ) -> tuple[list[Change], list[Gap]]:
     same_host = is_same_host(before, after.host, after.gpus)
-    gone = [gpu for gpu in gpus.only_before if same_host and gpu.state in WORKING and gpu.vendor != "cpu"]
+    # A partition's id starts with its card's, and it may come and go while that stays.
+    there = (*after.left_out, *(gpu.id for gpu in after.gpus if gpu.state in WORKING))
+    gone = [
+        gpu
+        for gpu in gpus.only_before
+        if same_host and gpu.state in WORKING and gpu.vendor != "cpu"
+        if gpu.id not in after.left_out
+        and not any(gpu.id != card and gpu.id.startswith(card) for card in there)
+    ]
     missing = [(gpu.id, f"{gpu.name} is no longer there") for gpu in gone]
     missing += (
         (new.id, f"{new.name} no longer works ({new.state}): {new.state_reason}")
@@ -208,14 +223,20 @@ def _stack_changes(
 
 
 def _finding_changes(
-    before: Snapshot, after: Snapshot, gpus: _GpuPairs, environments: Pairs[str, str]
+    before: Snapshot,
+    after: Snapshot,
+    gpus: _GpuPairs,
+    environments: Pairs[str, str],
+    excused: Collection[str],
 ) -> Iterator[Change]:
     cards = {old.id: new.id for old, new in gpus.both}
     names = dict(environments.both)
     lacking = {*(gpu.id for gpu in gpus.only_before), *environments.only_before}
     extra = {*(gpu.id for gpu in gpus.only_after), *environments.only_after}
-    old = _by_place(before.findings, cards, names, lacking)
-    new = _by_place(after.findings, {}, {}, extra)
+    # A snapshot also holds what earlier rounds found with probes that it did not run itself.
+    subjects = {STARTUP, OUTPUT, *set(before.probes).intersection((*after.probes, *excused))}
+    old = _by_place(before.findings, cards, names, lacking, subjects)
+    new = _by_place(after.findings, {}, {}, extra, subjects)
     for key, found in new.items():
         if key not in old or SEVERITIES.index(found.severity) > SEVERITIES.index(old[key].severity):
             yield _finding_change("finding_new", found, key)
@@ -228,7 +249,11 @@ _Place = tuple[str | None, str | None, str, str]
 
 
 def _by_place(
-    findings: Sequence[SnapshotFinding], gpus: Mapping[str, str], names: Mapping[str, str], unpaired: set[str]
+    findings: Sequence[SnapshotFinding],
+    gpus: Mapping[str, str],
+    names: Mapping[str, str],
+    unpaired: set[str],
+    subjects: set[str],
 ) -> dict[_Place, SnapshotFinding]:
     """The gravest of each cause in each place. A path or a sensor may change its name with the stack."""
     return {
@@ -240,6 +265,7 @@ def _by_place(
         ): found
         for found in sorted(findings, key=lambda found: SEVERITIES.index(found.severity))
         if found.source not in _BESIDE_THE_POINT and unpaired.isdisjoint((found.gpu, found.environment))
+        if found.source != "probe" or found.subject.partition("/")[0] in subjects
     }
 
 

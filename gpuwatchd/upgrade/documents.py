@@ -1,16 +1,19 @@
 """Snapshots as files: encoding them, and reading one that may be anything."""
 
 import contextlib
+import errno
 import json
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import FORMAT, VERSION, Snapshot
+from gpuwatchd.store.folder import is_root_visiting
 
 MAX_MIB = 64
 _HEAD_CHARACTERS = 200
@@ -28,25 +31,59 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 
 def read_snapshot(path: Path) -> Snapshot:
+    """From a file or a pipe that the user named."""
     try:
         with open(path, "rb") as file:
-            details = os.fstat(file.fileno())
-            too_big = stat.S_ISREG(details.st_mode) and details.st_size > MAX_MIB << 20
-            data = b"" if too_big else b"".join(_chunks(file.fileno()))
+            return decode_snapshot(_read(file.fileno(), path), str(path))
     except OSError as error:
         raise UsageError(f"cannot read the snapshot {path}: {error.strerror}") from None
-    if too_big or len(data) > MAX_MIB << 20:
+
+
+def read_stored(path: Path) -> bytes:
+    """From a sub-folder of the state folder, whose owner must not make root read anything else, or wait."""
+    try:
+        with stored_folder(path.parent) as (folder, no_follow):
+            descriptor = os.open(path.name, os.O_RDONLY | os.O_NONBLOCK | no_follow, dir_fd=folder)
+        try:
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                raise UsageError(f"cannot read {path}: it is not a plain file")
+            return _read(descriptor, path)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        reason = "it is a link" if error.errno == errno.ELOOP else error.strerror
+        raise UsageError(f"cannot read {path}: {reason}") from None
+
+
+@contextlib.contextmanager
+def stored_folder(path: Path) -> Iterator[tuple[int, int]]:
+    """Its descriptor, and the flag that refuses links if root is in another user's state folder."""
+    no_follow = os.O_NOFOLLOW if is_root_visiting(path.parent) else 0
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | no_follow)
+    try:
+        yield descriptor, no_follow
+    finally:
+        os.close(descriptor)
+
+
+def is_snapshot_file(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open(errors="replace") as file:
+                return bool(_MARK.search(file.read(_HEAD_CHARACTERS)))
+    return False
+
+
+def _read(descriptor: int, path: Path) -> bytes:
+    limit, data = MAX_MIB << 20, bytearray()
+    # A pipe's size is not known beforehand.
+    too_big = os.fstat(descriptor).st_size > limit
+    while not too_big and (chunk := os.read(descriptor, 1 << 16)):
+        data += chunk
+        too_big = len(data) > limit
+    if too_big:
         raise UsageError(f"{path} is too large for a snapshot, which has at most {MAX_MIB} MiB")
-    return decode_snapshot(data, str(path))
-
-
-def _chunks(descriptor: int) -> list[bytes]:
-    """Of a pipe too, as far as just beyond the limit."""
-    chunks, size = [], 0
-    while size <= MAX_MIB << 20 and (chunk := os.read(descriptor, 1 << 16)):
-        chunks.append(chunk)
-        size += len(chunk)
-    return chunks
+    return bytes(data)
 
 
 def decode_snapshot(data: bytes, name: str) -> Snapshot:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,8 @@ class RunComparison:
     cases: int
     threshold: float
     drift: float
+    # Probes that need not have run after.
+    excused: Collection[str]
     changes: list[Change] = field(default_factory=list)
     speeds: list[Speed] = field(default_factory=list)
     unchanged: int = 0
@@ -47,8 +49,10 @@ class RunComparison:
             if key.partition("/")[0] not in settled:
                 self._compare_case(key, old.get(key), new.get(key))
         for run, when in ((self.before, "before"), (self.after, "after")):
-            if run.not_measured and not run.results:
-                self._gaps[f"not measured {when}: {run.not_measured}", True] = []
+            # What both lack has no case to be listed under.
+            why = run.not_measured
+            if why and not (run.results and any(doubt and why in reason for reason, doubt in self._gaps)):
+                self._gaps[f"not measured {when}: {why}", True] = []
 
     @property
     def gaps(self) -> list[Gap]:
@@ -95,7 +99,8 @@ class RunComparison:
                 f"before: {self.before.not_measured or _NOT_RUN}", bool(self.before.not_measured)
             ].append(key)
         elif new is None:
-            self._gaps[f"after: {self.after.not_measured or _NOT_RUN}", old.outcome != "skipped"].append(key)
+            doubt = old.outcome != "skipped" and old.probe not in self.excused
+            self._gaps[f"after: {self.after.not_measured or _NOT_RUN}", doubt].append(key)
         elif "skipped" in (old.outcome, new.outcome):
             self._compare_skip(old, new)
         elif not _same_shape(old, new):

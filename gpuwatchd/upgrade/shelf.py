@@ -7,7 +7,13 @@ from pathlib import Path
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.store.folder import prepare_state_folder, state_subfolder, write_atomically
-from gpuwatchd.upgrade.documents import encode_snapshot, read_snapshot
+from gpuwatchd.upgrade.documents import (
+    decode_snapshot,
+    encode_snapshot,
+    read_snapshot,
+    read_stored,
+    stored_folder,
+)
 
 _FOLDER = "snapshots"
 _NAME = re.compile(r"\w[\w.+:@=-]{0,99}", re.ASCII)
@@ -21,7 +27,8 @@ class Shelf:
 
     def names(self) -> list[str]:
         try:
-            files = sorted(os.listdir(self.folder))
+            with stored_folder(self.folder) as (folder, _):
+                files = sorted(os.listdir(folder))
         except FileNotFoundError:
             return []
         except OSError as error:
@@ -40,10 +47,16 @@ class Shelf:
     def holds(self, name: str) -> bool:
         return bool(_NAME.fullmatch(name)) and os.path.lexists(self.path_of(name))
 
+    def is_own(self, name: str) -> bool:
+        """Whether nobody else can have put it there."""
+        paths = (self._state_dir, self.folder)
+        return self.holds(name) and all(path.stat().st_uid == os.geteuid() for path in paths)
+
     def read(self, name_or_file: str) -> Snapshot:
         """A stored name outranks a file of that name, which ./NAME reaches."""
         if self.holds(name_or_file):
-            return read_snapshot(self.path_of(name_or_file))
+            path = self.path_of(name_or_file)
+            return decode_snapshot(read_stored(path), str(path))
         if "/" in name_or_file or os.path.lexists(name_or_file):
             return read_snapshot(Path(name_or_file))
         raise self._unknown(name_or_file, "no snapshot or file")
@@ -71,8 +84,8 @@ class Shelf:
         if not self.holds(name):
             raise self._unknown(name, "no snapshot")
         try:
-            state_subfolder(self._state_dir, _FOLDER)
-            path.unlink()
+            with stored_folder(self.folder) as (folder, _):
+                os.unlink(path.name, dir_fd=folder)
         except OSError as error:
             raise UsageError(f"cannot delete {path}: {error.strerror}") from None
 

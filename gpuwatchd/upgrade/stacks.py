@@ -16,10 +16,16 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.snapshot import SnapshotGpu, Stack
 from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.probing.installation import versions_of
 
 # These come and go with the load or a fault, so they are recorded, but are no change of stack by themselves.
 _RESTLESS = ("pcie_width", "links_up")
-_ASSIGNMENT = re.compile(r"(KEY|TOKEN|SECRET|PASS|CRED|AUTH)(\w*)=.*", re.IGNORECASE | re.DOTALL)
+_FROM_THE_DRIVER = "cuda_driver"
+_SECRET_NAME = r"(?i:[\w-]*(?:key|token|secret|pass|cred|auth)[\w-]*)"
+# Any variable may hold one. Those that matter to a GPU are reported by the worker.
+_ASSIGNMENT = re.compile(rf"(\b(?:[A-Z][A-Z0-9_]*|{_SECRET_NAME})=|(?<!\S)--{_SECRET_NAME}\s).*", re.DOTALL)
+_SECRET_OPTION = re.compile(rf"--{_SECRET_NAME}")
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 class StackReader:
@@ -31,7 +37,7 @@ class StackReader:
 
     def host(self, sample: HostSample) -> Stack:
         amd = any(gpu.vendor == "amd" and gpu.state != "unmanaged" for gpu in sample.gpus)
-        read = _present({"kernel": sample.kernel_release, "cuda_driver": sample.cuda_version})
+        read = _present({"kernel": sample.kernel_release, _FROM_THE_DRIVER: sample.cuda_version})
         return read | read_installed(self._sysroot, amd=amd)
 
     def gpus(self, gpus: Sequence[Gpu], sample: HostSample) -> list[SnapshotGpu]:
@@ -45,9 +51,8 @@ class StackReader:
 
 
 def environment_stack(environment: Environment, software: Software | None) -> Stack:
-    # A container's command line may hand it a token.
-    words = [_ASSIGNMENT.sub(r"\1\2=…", word) for word in environment.argv]
-    started = {"interpreter": shlex.join(words) if environment.kind == "command" else environment.argv[0]}
+    argv = environment.argv
+    started = {"interpreter": _without_secrets(argv) if environment.kind == "command" else argv[0]}
     if software is None:
         return started
     versions = {
@@ -59,12 +64,35 @@ def environment_stack(environment: Environment, software: Software | None) -> St
     return started | _present(versions) | software.components
 
 
-def stack_digest(host: Stack, environment: Stack) -> str:
-    return hashlib.sha256(msgspec.json.encode((host, environment), order="sorted")).hexdigest()[:16]
+def is_same_build(one: Software, other: Software) -> bool:
+    """Whatever their variables, which a wrapper may set anew for each worker."""
+    installed = [
+        {key: value for key, value in each.components.items() if not key.startswith("variable.")}
+        for each in (one, other)
+    ]
+    return versions_of(one) == versions_of(other) and installed[0] == installed[1]
 
 
-def steady(gpu_stack: Stack) -> Stack:
-    return {key: value for key, value in gpu_stack.items() if key not in _RESTLESS}
+def stack_digest(stack: Stack) -> str:
+    return hashlib.sha256(msgspec.json.encode(stack, order="sorted")).hexdigest()[:16]
+
+
+def host_digest(host: Stack) -> str:
+    return stack_digest({key: value for key, value in host.items() if key != _FROM_THE_DRIVER})
+
+
+def driver_readings(host: Stack, gpu: Stack) -> Stack:
+    """The steady part of what a driver tells, any of which is missing while a GPU sleeps or fails."""
+    told = gpu | {key: value for key, value in host.items() if key == _FROM_THE_DRIVER}
+    return {key: value for key, value in told.items() if key not in _RESTLESS}
+
+
+def _without_secrets(argv: Sequence[str]) -> str:
+    """A container's command line may hand it a token."""
+    return shlex.join(
+        "…" if _SECRET_OPTION.fullmatch(previous) else _ASSIGNMENT.sub(r"\1…", _LOGIN.sub("…@", word))
+        for previous, word in zip(("", *argv), argv, strict=False)
+    )
 
 
 def _describe_gpu(gpu: Gpu, sample: HostSample, firmware: dict[str, str]) -> SnapshotGpu:

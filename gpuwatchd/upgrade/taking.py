@@ -1,10 +1,11 @@
 """Taking snapshots: the full level, then the timings, waiting for busy GPUs."""
 
+import contextlib
 import dataclasses
 import secrets
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -13,22 +14,23 @@ from msgspec.structs import asdict
 from gpuwatchd import __version__
 from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.worker_failures import plain
-from gpuwatchd.model.environment import Environment
+from gpuwatchd.host.inventory import is_excluded
+from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
-from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, Result
+from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, Result, Visit
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.upgrade.stacks import StackReader, environment_stack
+from gpuwatchd.upgrade.stacks import StackReader, environment_stack, is_same_build
 from gpuwatchd.upgrade.timing import Stopwatch, reached_rungs, rung_cases, time_gpu
 
 # The same inputs every time, so that errors can be compared.
 SEED = 1
 _RETRY_SECONDS = 2.0
+_UPGRADED = "the environment was changed while it was being measured"
 
 # Given a GPU's id and an environment's name: the earlier timings whose shapes are to be used again.
 Precedent = Callable[[str, str], Sequence[Result]]
@@ -41,20 +43,38 @@ class _Trial:
     side: int
     environment: Environment
     owed: list[str]
-    results: dict[str, tuple[Result, ...]] = field(default_factory=dict)
+    results: dict[str, tuple[Result, ...]]
     watch: Stopwatch | None = None
     obstacle: str | None = None
+    # As each of its workers found it.
+    software: set[Software] = field(default_factory=set)
 
     @property
     def outcomes(self) -> list[Result]:
         return [result for results in self.results.values() for result in results]
 
-    def run(self, gpu: Gpu) -> Run:
+    def note(self, visit: Visit) -> None:
+        self.software.update(filter(None, [visit.software]))
+        for probe in set(visit.probes).intersection(self.owed):
+            # What failed before an interruption is not forgiven by the next attempt.
+            failures = [result for result in self.results.get(probe, ()) if result.counts]
+            self.results[probe] = (*failures, *(r for r in visit.results_of(probe) if r.case != ALL_CASES))
+        # A worker that cannot start is a result, and no reason to wait.
+        done = set(visit.probes).difference(visit.unfinished if visit.interruption else ())
+        self.owed = [probe for probe in self.owed if probe not in done]
+        if not (self.obstacle and set(self.owed).difference(visit.probes, [MULTI_GPU])):
+            self.obstacle = visit.interruption
+
+    def run(self, gpu: Gpu, software: Software | None) -> Run:
+        """`software` is what the snapshot says that it ran."""
         watch = self.watch or Stopwatch(self.environment, [])
+        if software and not all(is_same_build(each, software) for each in self.software | watch.software):
+            return Run(gpu=gpu.id, environment=self.environment.name, not_measured=_UPGRADED)
+        unreached = f"{', '.join(self.owed)} did not run" if self.owed else None
         return Run(
             gpu=gpu.id,
             environment=self.environment.name,
-            not_measured=self.obstacle,
+            not_measured=self.obstacle or unreached,
             results=(*self.outcomes, *watch.failures),
             timings=watch.timings(),
             workers=tuple(watch.workers),
@@ -71,7 +91,9 @@ def take_snapshots(
     on_change: Callable[[], None] = lambda: None,
 ) -> list[Snapshot]:
     """One snapshot for each side, which is a name and its environments. Two sides are interleaved."""
-    _fresh_sample(machine)
+    sample = machine.sample
+    if sample is None:
+        raise UsageError("the host is paused, so nothing can be measured; run `gpuwatchd resume` first")
     taking = _Taking(
         machine, gpus, [each for _, each in sides], dataclasses.replace(plan, seed=SEED), on_change
     )
@@ -81,7 +103,8 @@ def take_snapshots(
     if plan.stop.is_set():
         raise UsageError("interrupted")
     machine.observe(with_xid_events=plan.unattended)
-    sample = _fresh_sample(machine)
+    # A pause that has begun since does not undo the work.
+    sample = machine.sample or sample
     now = {gpu.id: gpu for gpu in machine.gpus}
     stacks = StackReader(machine.configuration)
     described = stacks.gpus([now.get(gpu.id, gpu) for gpu in gpus], sample)
@@ -102,9 +125,13 @@ def take_snapshots(
                 each.name: environment_stack(each, machine.software.get(each.name)) for each in environments
             },
             gpus=tuple(described),
+            left_out=_left_out(machine, gpus),
             findings=findings_about(conditions, gpus, [each.name for each in environments]),
             runs=tuple(
-                trial.run(gpu) for gpu in gpus for trial in taking.trials[gpu.id] if trial.side == side
+                trial.run(gpu, machine.software.get(trial.environment.name))
+                for gpu in gpus
+                for trial in taking.trials[gpu.id]
+                if trial.side == side
             ),
         )
         for side, (name, environments) in enumerate(sides)
@@ -122,10 +149,15 @@ def findings_about(
     )
 
 
-def _fresh_sample(machine: Machine) -> HostSample:
-    if machine.sample is None:
-        raise UsageError("the host is paused, so nothing can be measured; run `gpuwatchd resume` first")
-    return machine.sample
+def _left_out(machine: Machine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    """Not a card that is lost or that another driver has taken, which an upgrade may have caused."""
+    chosen = {gpu.id for gpu in gpus}
+    excluded = [name.lower() for name in machine.configuration.settings.exclude]
+    return tuple(
+        gpu.id
+        for gpu in machine.gpus
+        if gpu.id not in chosen and (gpu.state in WORKING or is_excluded(gpu, excluded))
+    )
 
 
 class _Taking:
@@ -143,11 +175,11 @@ class _Taking:
         self._machine = machine
         self._gpus = gpus
         self._sides = sides
-        self._plan = plan
+        self._plan = dataclasses.replace(plan, patience=min(plan.patience, wait))
         self._patience = {gpu.id: wait for gpu in gpus}
         self.trials = {
             gpu.id: [
-                _Trial(side, environment, list(plan.probes))
+                _Trial(side, environment, list(plan.probes), dict.fromkeys(plan.probes, ()))
                 for side, environments in enumerate(sides)
                 for environment in environments
             ]
@@ -156,13 +188,11 @@ class _Taking:
 
     def probe(self) -> None:
         alone = [probe for probe in self._plan.probes if probe != MULTI_GPU]
-        for side in range(len(self._sides)):
-            self._run_round(self._gpus, side, alone, inspect=not self._plan.unattended)
+        self._run_rounds(self._gpus, alone, inspect=not self._plan.unattended)
         while waiting := [gpu for gpu in self._gpus if self._owes(gpu, alone) and self._may_wait(gpu)]:
-            self._wait(waiting)
-            for gpu in filter(self._machine.turns.is_free, waiting):
-                for side in range(len(self._sides)):
-                    self._run_round([gpu], side, alone)
+            with self._after_a_wait(waiting):
+                if free := list(filter(self._machine.turns.is_free, waiting)):
+                    self._run_rounds(free, alone)
         for group in peer_groups(self._gpus) if MULTI_GPU in self._plan.probes else ():
             self._probe_together(group)
 
@@ -177,26 +207,27 @@ class _Taking:
             rungs = {key: earlier.get(key, min(each.get(key, own[key]) for each in others)) for key in own}
             trial.watch = Stopwatch(trial.environment, rung_cases(rungs, small=small))
         watches = [trial.watch for trial in trials if trial.watch]
-        while (obstacle := time_gpu(self._machine, gpu, watches, self._plan)) and self._may_wait(gpu):
-            self._wait([gpu])
+        obstacle = time_gpu(self._machine, gpu, watches, self._plan)
+        while obstacle and self._may_wait(gpu):
+            with self._after_a_wait([gpu], obstacle):
+                obstacle = time_gpu(self._machine, gpu, watches, self._plan)
         for trial in trials:
             trial.obstacle = trial.obstacle or obstacle
 
     def _probe_together(self, group: Sequence[Gpu]) -> None:
         if lacks_its_peers(group, self._machine.probeable()):
             return
-        while True:
-            for side in range(len(self._sides)):
-                self._run_round(group, side, [MULTI_GPU])
-            if not all(self._owes(gpu, [MULTI_GPU]) and self._may_wait(gpu) for gpu in group):
-                return
-            while not all(map(self._machine.turns.is_free, group)) and all(map(self._may_wait, group)):
-                self._wait(group)
-            self._wait(group)
+        self._run_rounds(group, [MULTI_GPU])
+        while all(self._owes(gpu, [MULTI_GPU]) and self._may_wait(gpu) for gpu in group):
+            with self._after_a_wait(group):
+                if all(map(self._machine.turns.is_free, group)):
+                    self._run_rounds(group, [MULTI_GPU])
 
-    def _run_round(
-        self, gpus: Sequence[Gpu], side: int, probes: Sequence[str], *, inspect: bool = False
-    ) -> None:
+    def _run_rounds(self, gpus: Sequence[Gpu], probes: Sequence[str], *, inspect: bool = False) -> None:
+        for side in range(len(self._sides)):
+            self._run_round(gpus, side, probes, inspect=inspect)
+
+    def _run_round(self, gpus: Sequence[Gpu], side: int, probes: Sequence[str], *, inspect: bool) -> None:
         trials = {
             (gpu.id, trial.environment.name): trial
             for gpu in gpus
@@ -212,17 +243,7 @@ class _Taking:
         )
         for visit in self._machine.run_round(gpus, plan, inspect=inspect, on_change=self._on_change):
             if trial := trials.get((visit.gpu.id, visit.environment.name)):
-                for probe in set(visit.probes).intersection(trial.owed):
-                    trial.results[probe] = tuple(r for r in visit.results_of(probe) if r.case != ALL_CASES)
-                trial.results = {probe: trial.results.get(probe, ()) for probe in self._plan.probes}
-                trial.owed = [
-                    each for each in trial.owed if each in visit.unfinished or each not in visit.probes
-                ]
-                # A worker that cannot start is a result, and no reason to wait.
-                if not visit.interruption:
-                    trial.owed = [each for each in trial.owed if each not in visit.probes]
-                kept = trial.obstacle if probes == [MULTI_GPU] and set(trial.owed) - {MULTI_GPU} else None
-                trial.obstacle = kept or visit.interruption
+                trial.note(visit)
 
     def _owes(self, gpu: Gpu, probes: Sequence[str]) -> bool:
         return any(not set(trial.owed).isdisjoint(probes) for trial in self.trials[gpu.id])
@@ -231,11 +252,16 @@ class _Taking:
         can_be_free = gpu.vendor == "cpu" or (gpu.state in WORKING and gpu.selector is not None)
         return can_be_free and self._patience[gpu.id] > 0 and not self._plan.stop.is_set()
 
-    def _wait(self, gpus: Sequence[Gpu]) -> None:
-        seconds = min(_RETRY_SECONDS, *(self._patience[gpu.id] for gpu in gpus))
+    @contextlib.contextmanager
+    def _after_a_wait(self, gpus: Sequence[Gpu], obstacle: str | None = None) -> Iterator[None]:
+        """Around another attempt, whose time counts too, or slow refusals would multiply the limit."""
+        began = time.monotonic()
         for gpu in gpus:
-            self._patience[gpu.id] -= seconds
-            reason = next(filter(None, (trial.obstacle for trial in self.trials[gpu.id])), "it is busy")
+            trials = self.trials[gpu.id]
+            reason = obstacle or next(filter(None, (trial.obstacle for trial in trials)), "it is busy")
             if self._plan.on_case:
-                self._plan.on_case(gpu.id, self.trials[gpu.id][0].environment.name, f"waiting/{reason}")
-        self._plan.stop.wait(seconds)
+                self._plan.on_case(gpu.id, trials[0].environment.name, f"waiting/{reason}")
+        self._plan.stop.wait(min(_RETRY_SECONDS, *(self._patience[gpu.id] for gpu in gpus)))
+        yield
+        for gpu in gpus:
+            self._patience[gpu.id] -= time.monotonic() - began

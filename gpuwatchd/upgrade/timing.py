@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
-from gpuwatchd.model.environment import Environment
+from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import Result, Visit
+from gpuwatchd.model.results import STARTUP, Result, Visit
 from gpuwatchd.model.snapshot import TimedWorker, Timing
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.attempts import AttemptReader
@@ -20,6 +20,7 @@ from gpuwatchd.probing.visit import Visitor
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.upgrade.stacks import is_same_build
 from gpuwatchd.upgrade.statistics import typical_seconds
 from gpuwatchd.worker.cases import RUNG, THROUGHPUT, Case, cases_of, ladder
 
@@ -35,16 +36,24 @@ class Stopwatch:
     cases: list[Case]
     workers: list[TimedWorker] = field(default_factory=list)
     failures: list[Result] = field(default_factory=list)
+    software: set[Software] = field(default_factory=set)
     _passes: dict[tuple[object, ...], list[Result]] = field(default_factory=lambda: defaultdict(list))
 
     def note(self, visit: Visit) -> None:
+        if visit.software:
+            if not all(is_same_build(visit.software, each) for each in self.software):
+                # Timings of two builds are of no use, however many there are.
+                self.cases = []
+            self.software.add(visit.software)
         for result in visit.results:
             if result.outcome == "pass" and result.duration_seconds:
                 self._passes[result.key, tuple(result.shape.values())].append(result)
         if failures := [result for result in visit.results if result.counts]:
             self.failures += failures
             # Whatever broke is not provoked another dozen times.
-            self.cases = []
+            broken = {result.key for result in failures}
+            hopeless = visit.wedged or any(result.hung or result.case == STARTUP for result in failures)
+            self.cases = [c for c in self.cases if not hopeless and f"{c.probe}/{c.name}" not in broken]
 
     def timings(self) -> tuple[Timing, ...]:
         return tuple(_timing(results) for results in self._passes.values())

@@ -30,9 +30,10 @@ _VARIABLE = re.compile(
 )
 # What pins this worker, what only places a cache or a log, and whatever could be a secret.
 _LEFT_OUT = re.compile(
-    r"VISIBLE_DEVICES|DEVICE_ORD|CACHE|_DIR$|_HOME$|_DB_PATH$|KEY|TOKEN|SECRET|PASS|CRED|AUTH"
+    r"VISIBLE_DEVICES|DEVICE_ORD|DISABLE_COREDUMP|_(DIR|HOME)$|(CACHE|DB|LOG|DEBUG)_(PATH|FILE)$"
+    r"|KEY|TOKEN|SECRET|PASS|CRED|AUTH"
 )
-_URL_WITH_LOGIN = re.compile(r"://[^/]*@")
+_URL_WITH_LOGIN = re.compile(r"://([^/]*@|.*\?)")
 _MAX_CHARACTERS = 500
 _MAX_ENTRIES = 300
 

@@ -79,8 +79,9 @@ class Stack:
         self._file, self._log = lab.folder / f"stack-{name}.json", lab.folder / "workers.log"
         self._state = {"torch": "2.6.0", "components": {}, "slow": {}, "top": 2, "broken": {}}
         self.set(name=name, log=str(self._log))
+        self.packages = lab.folder / f"packages-{name}"
         variables = {
-            "PYTHONPATH": str(REPOSITORY / "tests/doubles/timed_interpreter"),
+            "PYTHONPATH": f"{REPOSITORY / 'tests/doubles/timed_interpreter'}:{self.packages}",
             "TEST_STACK": str(self._file),
         }
         if name not in lab.interpreters:
@@ -94,6 +95,10 @@ class Stack:
     def set(self, **state):
         self._state |= state
         write(self._file, json.dumps(self._state))
+
+    def ruin(self):
+        """Until the next `set`, its workers die before they have said what they are."""
+        write(self._file, "")
 
     def timing_workers(self):
         """The stack that each ran in, in order, over the whole lab."""

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from tests.doubles.sysfs import write
 from tests.lab import HSA_EXCEPTION, REPOSITORY, causes, eventually, finding
 
 pytestmark = pytest.mark.slow
@@ -156,3 +157,26 @@ def test_baselines_can_be_switched_off(lab, stack, start):
     daemon = start("1s")
     eventually(lambda: daemon.total("probe_runs_total", probe="encoder") >= 2)
     assert (daemon.status()["baselines"], stack.timing_workers()) == ([], [])
+
+
+@pytest.mark.parametrize("upgraded", ["host", "torch"])
+def test_an_upgrade_after_which_no_worker_starts_regresses(lab, stack, start, upgraded):
+    lab.add_nvidia()
+    take_baseline(start)
+    stack.ruin()
+    if upgraded == "host":
+        lab.root.write("opt/rocm/.info/version", "6.4.1\n")
+    else:
+        write(stack.packages / "torch-2.7.0.dist-info/METADATA", "")
+    comparison, _ = verdict_after(start(), 0)
+    assert (comparison["verdict"], comparison["changes"]["broke"]) == ("regressed", 3)
+
+
+def test_a_comparison_that_is_due_is_not_reported_as_good(lab, stack, start):
+    gpu = lab.add_nvidia()
+    take_baseline(start)
+    gpu.start_job(lab.root.add_process(4242))
+    lab.root.write("opt/rocm/.info/version", "6.4.1\n")
+    start().until(lambda status: status["baselines"][0]["owes_comparison"])
+    assert lab.json("baseline")["exit"] == 1
+    assert "the stack has changed" in lab.json("baseline", "--show")["error"]

@@ -6,12 +6,14 @@ import sys
 
 import pytest
 
+from gpuwatchd.store.locks import gpu_lock
 from gpuwatchd.upgrade.documents import encode_snapshot
 from tests.doubles.sysfs import write
 from tests.lab import HSA_EXCEPTION, eventually
 from tests.upgrade.support import Stack, kinds, result, run, slowed, snapshot, timing
 
 GEMM = ("--probe", "gemm")
+ENTROPY = ("--probe", "cross_entropy")
 
 
 def stored(lab, name, document):
@@ -149,6 +151,7 @@ def test_a_case_that_fails_only_while_it_is_timed_broke_and_becomes_a_condition(
     stack.set(broken={"gemm/throughput-bf16": HSA_EXCEPTION}, rungs_only=True)
     comparison = lab.json("compare", "before")
     assert kinds(comparison) == {("broke", "gemm", "throughput-bf16"), ("finding_new", None, None)}
+    assert [each["case"] for each in comparison["speeds"]] == ["throughput-fp32", "throughput-fp16"]
     stack.set(broken={})
     assert lab.check(*GEMM)["exit"] == 0
 
@@ -228,3 +231,82 @@ def test_an_amd_cards_firmware_and_the_hosts_releases_are_recorded(lab, stack):
     assert (taken["stack"]["rocm"], taken["stack"]["os"]) == ("6.4.1-83", "Ubuntu 24.04")
     lab.root.write("usr/share/libdrm/amdgpu.ids", "1.0.0\n740F,\t02,\tRenamed\n")
     assert [each["key"] for each in lab.json("compare", "before")["stack"]] == ["amdgpu.ids"]
+
+
+def test_a_standing_failure_of_another_probe_is_no_regression(lab, stack):
+    lab.add_nvidia()
+    lab.settings["silence"] = []
+    stack.set(broken={"gemm/throughput-bf16": HSA_EXCEPTION})
+    lab.json("snapshot", "before", *GEMM, *ENTROPY)
+    comparison = lab.json("compare", "before", *ENTROPY)
+    assert (comparison["verdict"], comparison["changes"]) == ("same", [])
+
+
+def test_a_gpu_that_was_left_out_is_neither_missing_nor_waited_for(lab, stack):
+    chosen, other = lab.add_nvidia(), lab.add_nvidia()
+    lab.json("snapshot", "both", *ENTROPY)
+    other.start_job(lab.root.add_process(4242))
+    alone = lab.json("snapshot", "one", *ENTROPY, "--probe", "multi_gpu", "--gpu", chosen.id)
+    assert (alone["exit"], alone["runs"][0]["not_measured"]) == (1, "multi_gpu did not run")
+    comparison = lab.json("compare", "both", "one")
+    assert (comparison["verdict"], comparison["changes"]) == ("inconclusive", [])
+    again = lab.run("compare", "one", *ENTROPY, "--wait", "1s")
+    assert other.id not in again.stderr + again.stdout
+
+
+def test_an_upgrade_during_the_timings_spoils_them(lab, stack):
+    lab.add_nvidia()
+    lab.settings["silence"] = []
+    process = lab.start("snapshot", "mixed", *GEMM, "--workers", 200, "--json")
+    eventually(stack.timing_workers)
+    stack.set(components={"library.cublas": "12.9.1"})
+    [mixed] = json.loads(process.communicate()[0])["runs"]
+    assert (process.returncode, mixed["timings"], "was changed" in mixed["not_measured"]) == (1, [], True)
+
+
+def test_a_pause_during_the_timings_loses_no_results(lab, stack):
+    lab.add_nvidia()
+    lab.settings["silence"] = []
+    process = lab.start("snapshot", "before", *GEMM, "--workers", 200, "--wait", 0, "--json")
+    eventually(stack.timing_workers)
+    lab.run("pause")
+    [partial] = json.loads(process.communicate()[0])["runs"]
+    assert (process.returncode, bool(partial["results"]), "paused" in partial["not_measured"]) == (
+        1,
+        True,
+        True,
+    )
+
+
+def test_the_wait_also_limits_that_for_another_gpuwatchd(lab, stack):
+    gpu = lab.add_nvidia()
+    (lab.folder / "state").mkdir()
+    lock = gpu_lock(lab.folder / "state", gpu.id)
+    assert lock.try_acquire()
+    process = lab.start("snapshot", "before", *ENTROPY, "--wait", "300ms", "--json")
+    [blocked] = json.loads(process.communicate(timeout=120)[0])["runs"]
+    lock.release()
+    assert "another gpuwatchd" in blocked["not_measured"]
+
+
+def test_the_verdict_survives_a_name_that_was_taken_meanwhile(lab, stack):
+    gpu = lab.add_nvidia()
+    gpu.start_job(lab.root.add_process(4242))
+    process = lab.start("compare", stored(lab, "before.json", snapshot()), *ENTROPY, "--save", "after")
+    assert any("waiting" in line for line in process.stderr)
+    rival = stored(lab, "state/snapshots/after.json", snapshot())
+    gpu.stop_job(4242)
+    out, err = process.communicate()
+    assert (process.returncode, "After: after" in out, "exists" in err) == (3, True, True)
+    assert rival.read_bytes() == encode_snapshot(snapshot())
+
+
+def test_a_report_never_replaces_a_snapshot(lab):
+    before, after = (stored(lab, name, snapshot()) for name in ("before.json", "after.json"))
+    assert "is a snapshot" in lab.json("compare", "--html", before, after)["error"]
+    assert before.read_bytes() == after.read_bytes()
+
+
+def test_an_interpreter_from_the_path_is_not_swapped_for_the_configured_one(lab):
+    taken = snapshot(run(environment="python3"), environments={"python3": {"interpreter": "python3"}})
+    assert "pass that again" in lab.json("compare", stored(lab, "before.json", taken))["error"]

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.snapshot import Run, TimedWorker
 from gpuwatchd.upgrade.comparison import compare, merge
 from tests.upgrade.support import GPU, STEADY, card, found, result, run, slowed, snapshot, timing
@@ -209,3 +210,42 @@ def test_a_change_on_every_gpu_is_said_once_also_when_merged():
         ("driver", "550", "570", (GPU, OTHER))
     ]
     assert merge([between(with_driver("550", gpu), with_driver("570", gpu)) for gpu in (GPU, OTHER)]) == whole
+
+
+def test_a_finding_of_a_probe_that_one_side_did_not_run_is_no_change():
+    standing = found("hsa_exception", source="probe", subject="encoder", environment="lab")
+    with_it = snapshot(findings=(standing,))
+    assert [kinds(between(*pair)) for pair in ((snapshot(), with_it), (with_it, snapshot()))] == [[], []]
+    ran = {"probes": ("cross_entropy", "encoder")}
+    assert kinds(between(snapshot(**ran), snapshot(findings=(standing,), **ran))) == ["finding_new"]
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later"),
+    [
+        (OTHER, snapshot(left_out=(OTHER,))),
+        (f"{OTHER}-mig1", snapshot(left_out=(OTHER,))),
+        (f"{OTHER}-mig1", snapshot(run(), run(gpu=OTHER))),
+    ],
+)
+def test_a_gpu_that_was_left_out_or_repartitioned_is_not_missing(earlier, later):
+    comparison = between(snapshot(run(), run(gpu=earlier)), later)
+    assert (comparison.verdict, comparison.changes, comparison.not_compared[0].gpu) == (
+        "inconclusive",
+        (),
+        earlier,
+    )
+
+
+def test_what_was_cut_short_at_the_same_place_in_both_is_not_the_same():
+    partial = snapshot(run(not_measured="a job arrived"))
+    comparison = between(partial, partial)
+    assert (comparison.verdict, "a job arrived" in comparison.not_compared[0].reason) == (
+        "inconclusive",
+        True,
+    )
+
+
+def test_a_merged_verdict_is_not_good_while_a_gpu_lacks_its_comparison():
+    lacking = Gap(gpu=OTHER, environment="lab", reason="the baseline is lost")
+    assert merge([between(snapshot(), snapshot())], [lacking]).verdict == "inconclusive"

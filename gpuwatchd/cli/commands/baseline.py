@@ -6,11 +6,12 @@ from msgspec.structs import asdict
 
 from gpuwatchd.cli.comparison_report import EXIT_STATUS, check_outputs, present_comparison
 from gpuwatchd.cli.operator import changing_state, known_gpus, operator_name
-from gpuwatchd.cli.output import OK, print_json
+from gpuwatchd.cli.output import DEGRADED, OK, print_json
 from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.terminal import Terminal, age, cell
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.baselines import Baseline
+from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.text import printable
@@ -18,6 +19,9 @@ from gpuwatchd.store.database import Store
 from gpuwatchd.upgrade.baseline_files import BaselineFiles
 from gpuwatchd.upgrade.baselines import accept
 from gpuwatchd.upgrade.comparison import merge
+from gpuwatchd.upgrade.shelf import Shelf
+
+_DUE = "a comparison is due when the GPU is idle"
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -35,11 +39,24 @@ def execute(arguments: argparse.Namespace) -> int:
     files = BaselineFiles(configuration.state_dir)
     if not (arguments.show or wants_report):
         return _list(baselines, files, configuration, as_json=arguments.json)
-    check_outputs(arguments)
+    check_outputs(arguments, Shelf(configuration.state_dir))
     comparisons = [files.comparison(each.comparison_file) for each in baselines if each.comparison_file]
+    lacking = [
+        Gap(gpu=each.gpu, environment=each.environment, reason=reason)
+        for each in baselines
+        if (reason := _why_not_compared(each))
+    ]
     if not comparisons:
-        raise UsageError("the daemon has compared nothing yet; it does so after the next change of stack")
-    return present_comparison(merge(comparisons), arguments)
+        why = lacking[0].reason if lacking else "it does so after the next change of stack"
+        raise UsageError(f"the daemon has compared nothing yet; {why}")
+    return present_comparison(merge(comparisons, lacking), arguments)
+
+
+def _why_not_compared(baseline: Baseline) -> str | None:
+    if baseline.owes_comparison:
+        return f"the stack has changed, and {_DUE}"
+    comparison = baseline.comparison
+    return comparison.summary if comparison and comparison.is_open and not baseline.comparison_file else None
 
 
 def _chosen(ledger: Ledger, arguments: argparse.Namespace) -> list[Baseline]:
@@ -97,12 +114,14 @@ def _list(
             f"No baseline in {configuration.state_dir} yet. The daemon takes one with its first full level."
         )
     comparisons = (each.comparison for each in baselines if each.comparison)
-    return max((EXIT_STATUS[each.verdict] for each in comparisons if each.is_open), default=OK)
+    # The last verdict says nothing of a stack that has changed since.
+    least = DEGRADED if any(each.owes_comparison for each in baselines) else OK
+    return max([least, *(EXIT_STATUS[each.verdict] for each in comparisons if each.is_open)])
 
 
 def _row(baseline: Baseline) -> tuple[object, ...]:
     comparison = baseline.comparison
-    notes = ["a comparison is due when the GPU is idle"] if baseline.owes_comparison else []
+    notes = [_DUE] if baseline.owes_comparison else []
     if comparison:
         notes += [
             comparison.summary,

@@ -1,11 +1,10 @@
 import argparse
-import os
 import socket
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuwatchd.cli.comparison_report import check_outputs, present_comparison
+from gpuwatchd.cli.comparison_report import check_outputs, present_comparison, printed_despite_errors
 from gpuwatchd.cli.measuring import chosen_gpus, chosen_probes, measuring_configuration
 from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.progress import interactive_round
@@ -24,18 +23,22 @@ from gpuwatchd.upgrade.taking import take_snapshots
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    check_outputs(arguments)
+    # With AFTER the environments are the snapshots', and need not be configured here.
+    overrides = None if arguments.after is None else _without_environments(arguments)
+    configuration = measuring_configuration(arguments, overrides)
+    shelf = Shelf(configuration.state_dir)
+    check_outputs(arguments, shelf)
     if arguments.after is not None:
-        # The environments are the snapshots', and need not be configured here.
-        configuration = measuring_configuration(arguments, _without_environments(arguments))
-        before, after = _stored_pair(arguments, Shelf(configuration.state_dir))
+        before, after = _stored_pair(arguments, shelf)
     elif arguments.before is not None:
-        configuration = measuring_configuration(arguments)
-        before, after = _against_fresh_run(arguments, configuration)
+        before, after = _against_fresh_run(arguments, configuration, shelf)
     else:
-        configuration = measuring_configuration(arguments)
         before, after = _live_pair(arguments, configuration)
-    return present_comparison(compare(before, after, configuration.settings.upgrade.threshold), arguments)
+    comparison = compare(before, after, configuration.settings.upgrade.threshold)
+    if arguments.save is not None:
+        with printed_despite_errors(comparison, arguments):
+            shelf.store(after, replace=arguments.replace)
+    return present_comparison(comparison, arguments)
 
 
 def _without_environments(arguments: argparse.Namespace) -> Overrides:
@@ -71,9 +74,8 @@ def _require(source: str, kind: str, wanted: Sequence[str], present: Sequence[st
 
 
 def _against_fresh_run(
-    arguments: argparse.Namespace, configuration: Configuration
+    arguments: argparse.Namespace, configuration: Configuration, shelf: Shelf
 ) -> tuple[Snapshot, Snapshot]:
-    shelf = Shelf(configuration.state_dir)
     before = shelf.read(arguments.before)
     if not (arguments.python or arguments.environment):
         configuration = _as_taken(before, arguments, configuration, shelf)
@@ -97,6 +99,9 @@ def _against_fresh_run(
         earlier = {new.id: old.id for old, new in cards.both if new in gpus}
         if arguments.gpu:
             before = narrowed(before, gpus=earlier.values())
+        elif earlier:
+            # What BEFORE left out is not worth waiting for.
+            gpus = [gpu for gpu in gpus if gpu.id in earlier or gpu.id not in before.left_out]
         runs = {(run.gpu, run.environment): run for run in before.runs}
 
         def precedent(gpu: str, environment: str) -> Sequence[Result]:
@@ -105,8 +110,6 @@ def _against_fresh_run(
 
         sides = [(arguments.save or "now", configuration.environments)]
         [after] = take_snapshots(machine, gpus, sides, plan, precedent)
-    if arguments.save is not None:
-        shelf.store(after, replace=arguments.replace)
     return before, after
 
 
@@ -115,10 +118,14 @@ def _as_taken(
 ) -> Configuration:
     """With the environments that BEFORE was taken in, as far as this machine has them."""
     configured = tuple(name for name in before.environments if name in configuration.environment_names)
-    pythons = tuple(name for name in before.environments if name.startswith("/") and name not in configured)
+    # --python names an environment by its path, or by the bare name that was looked for on PATH.
+    pythons = tuple(
+        name
+        for name, stack in before.environments.items()
+        if name not in configured and (name.startswith("/") or stack.get("interpreter") == name)
+    )
     # A file from elsewhere, or in another user's folder, must not choose a program for us to run.
-    trusted = shelf.holds(arguments.before) and shelf.folder.stat().st_uid == os.geteuid()
-    if pythons and not trusted:
+    if pythons and not shelf.is_own(arguments.before):
         raise UsageError(
             f"{arguments.before} was taken with --python {pythons[0]:.200}; pass that again, "
             "or name what to compare it with by --python or --environment"

@@ -1,0 +1,33 @@
+"""Whatever keeps a measurement due, a GPU is not measured all day."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from gpuwatchd.config.loader import Overrides, load_configuration
+from gpuwatchd.daemon.baseline_keeper import BaselineKeeper
+from gpuwatchd.model.gpu import CPU
+from gpuwatchd.rounds.plan import RoundPlan
+
+_DAY_SECONDS = 86400
+
+
+@pytest.mark.parametrize(("finishes", "most"), [(True, 12), (False, 8)])
+def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes, most):
+    lab.configure("probes", interval="10m", full_interval="24h")
+    lab.save()
+    machine = SimpleNamespace(
+        configuration=load_configuration(Overrides(config=str(lab.config))),
+        turns=SimpleNamespace(is_free=lambda _: True),
+        probeable=lambda: [CPU],
+    )
+    keeper = BaselineKeeper(machine)
+    monkeypatch.setattr(keeper, "_measure", lambda gpus, *_: gpus if finishes else [])
+    due = {CPU: SimpleNamespace(environments=("lab",), full=True)}
+    measured = []
+    with monkeypatch.context() as clock:
+        for now in range(0, 7 * _DAY_SECONDS, 300):
+            clock.setattr(time, "monotonic", lambda now=now: now)
+            measured += [now // _DAY_SECONDS] * keeper.measure(due, RoundPlan(), lambda: None)
+    assert all(1 <= measured.count(day) <= most for day in range(7)), measured
