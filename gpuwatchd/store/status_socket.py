@@ -7,21 +7,11 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuwatchd.config.locations import STATUS_SOCKET
+from gpuwatchd.config.locations import STATUS_SOCKET, status_socket_path
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.store.disk import is_disk_trouble
 
 _ANSWER_SECONDS = 5
-
-
-@contextlib.contextmanager
-def _short_path(folder: Path) -> Iterator[str]:
-    # A socket's path may have only 107 bytes, which a deep folder exceeds.
-    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}"
-    finally:
-        os.close(descriptor)
 
 
 def _fileless_address(folder: Path) -> str:
@@ -36,7 +26,7 @@ def _bind(listener: socket.socket, folder: Path) -> None:
     umask = os.umask(0o111)
     try:
         (folder / STATUS_SOCKET).unlink(missing_ok=True)
-        with _short_path(folder) as path:
+        with status_socket_path(folder) as path:
             listener.bind(path)
     except OSError as error:
         if not is_disk_trouble(error):
@@ -48,7 +38,7 @@ def _bind(listener: socket.socket, folder: Path) -> None:
 
 def _connect(client: socket.socket, folder: Path) -> None:
     try:
-        with _short_path(folder) as path:
+        with status_socket_path(folder) as path:
             client.connect(path)
     except (FileNotFoundError, ConnectionRefusedError):
         client.connect(_fileless_address(folder))
