@@ -111,7 +111,7 @@ def targets(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--many", type=int, default=64, choices=(FEW, 16, 32, 64), help="8 skips that part")
-    parser.add_argument("--idle", type=int, default=40, metavar="SECONDS", help="how long CPU is counted")
+    parser.add_argument("--idle", type=int, default=60, metavar="SECONDS", help="how long CPU is counted")
     options = parser.parse_args()
     if not (contenders.NODE_EXPORTER and contenders.NVITOP_EXPORTER):
         parser.error("the peers are missing; run scripts/install-bench-peers")
@@ -123,12 +123,16 @@ def main() -> int:
         hosts = {size: SteadyHost(folder / "{}{}".format(*size), *size) for size in sizes}
         for host in hosts.values():
             stack.callback(host.close)
+            # A large host runs its own quick round, and is given copies of the rest.
+            host.configure("probes", full=len(host.gpus) == FEW)
         running = {size: host.daemon() for size, host in hosts.items()}
         node = stack.enter_context(contenders.node_exporter(hosts["amd", FEW]))
         nvitop = stack.enter_context(contenders.nvitop_exporter(hosts["nvidia", FEW]))
         print("waiting for the full level and a baseline on every GPU", file=sys.stderr)
-        for size in sizes:
-            hosts[size].settle(running[size])
+        for (vendor, count), host in hosts.items():
+            if count > FEW:
+                host.copy_days_work(running[vendor, count], hosts[vendor, FEW])
+            host.settle(running[vendor, count])
         daemons = {size: contenders.ours(hosts[size], running[size]) for size in sizes}
         figures = measure({daemons[size]: hosts[size] for size in sizes}, [node, nvitop], options.idle)
     print_figures(figures)

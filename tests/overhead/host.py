@@ -1,15 +1,21 @@
 """A made-up host with many GPUs, whose daemon has done a day's work and waits for its next round."""
 
+import contextlib
 import random
 import sys
 import time
 from pathlib import Path
 
-from gpuwatchd.worker.cases import FULL_PROBES
-from tests.doubles.sysfs import gpu_metrics
-from tests.lab import REPOSITORY, Daemon, Lab
+from msgspec.structs import replace
 
-_PATIENCE_SECONDS = 1200
+from gpuwatchd.config.settings import HistorySettings
+from gpuwatchd.model.records import probe_key
+from gpuwatchd.store.database import Store
+from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES
+from tests.doubles.sysfs import gpu_metrics
+from tests.lab import REPOSITORY, Daemon, Lab, causes
+
+_PATIENCE_SECONDS = 540
 
 
 class SteadyHost(Lab):
@@ -19,6 +25,13 @@ class SteadyHost(Lab):
         super().__init__(folder)
         self.vendor = vendor
         self.gpus = [self.add_amd() if vendor == "amd" else self.add_nvidia() for _ in range(count)]
+        # The doubles make each GPU a degree warmer than the last, which would overheat a large host.
+        for gpu in self.gpus:
+            if vendor == "nvidia":
+                gpu.values |= {"celsius": 41, "memory_celsius": 52}
+            else:
+                gpu.write_all({f"{gpu.hwmon}/temp{sensor}_input": 45_000 for sensor in (1, 2, 3)})
+        self.nvml.save()
         self.settings["environment"][0] |= {
             "python": sys.executable,
             "env": {
@@ -37,14 +50,28 @@ class SteadyHost(Lab):
 
     def settle(self, daemon: Daemon) -> None:
         """Wait until every GPU has the full level's results and a baseline."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while daemon.get("/metrics").count("\ngpuwatchd_baseline_timestamp_seconds{") < len(self.gpus):
-            assert time.monotonic() < deadline, daemon.log
-            time.sleep(1)
+        self._await_every_gpu(daemon, "\ngpuwatchd_baseline_timestamp_seconds{")
         status = daemon.status()
-        assert status["health"] == "healthy", (status["gpus"], status["findings"])
+        assert status["health"] == "healthy", causes(status)
         probed = {(result["gpu"], result["probe"]) for result in status["results"]}
         assert len(probed) == len(self.gpus) * len(FULL_PROBES), sorted(probed)
+
+    def copy_days_work(self, daemon: Daemon, model: "SteadyHost") -> None:
+        """Give every GPU the full level and baseline of one of `model`'s, which spares nine workers each."""
+        self._await_every_gpu(daemon, 'state="healthy"} 1.0')
+        source = model.gpus[0].id
+        with model._store() as store, store.reading() as ledger:
+            records = [r for r in ledger.probes.values() if r.gpu == source and r.probe not in QUICK_PROBES]
+            baseline = next(each for each in ledger.baselines.values() if each.gpu == source)
+        with self._store() as store, store.changing() as ledger:
+            for gpu in (each.id for each in self.gpus):
+                stack = ledger.probes[probe_key(gpu, baseline.environment, QUICK_PROBES[0])].stack
+                for record in records:
+                    results = tuple(replace(result, gpu=gpu) for result in record.results)
+                    copy = replace(record, gpu=gpu, stack=stack, results=results)
+                    ledger.probes[copy.key] = copy
+                copy = replace(baseline, gpu=gpu)
+                ledger.baselines[copy.key] = copy
 
     def stir(self) -> None:
         """Move the readings that never rest on real GPUs, so that no cache can pass for speed."""
@@ -58,3 +85,12 @@ class SteadyHost(Lab):
                 gpu.write(f"{gpu.hwmon}/power1_average", watts * 1_000_000)
                 gpu.write("gpu_metrics", gpu_metrics(energy=energy << 16))
         self.nvml.save()
+
+    def _store(self) -> contextlib.AbstractContextManager[Store]:
+        return contextlib.closing(Store(self.folder / "state", HistorySettings()))
+
+    def _await_every_gpu(self, daemon: Daemon, series: str) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while daemon.get("/metrics").count(series) < len(self.gpus):
+            assert time.monotonic() < deadline, daemon.log
+            time.sleep(1)
