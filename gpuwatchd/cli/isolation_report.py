@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.text import Text
-
+from gpuwatchd.cli.cells import Cell
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.model.isolation import Boundary, Isolation, Parameters, Trial
 from gpuwatchd.model.text import printable
@@ -57,7 +56,7 @@ def _print_findings(terminal: Terminal, isolation: Isolation) -> None:
             print(printable(line))
 
 
-def _trial_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, Text, str]]:
+def _trial_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, Cell, str]]:
     """Repeats of one change share a row."""
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:

@@ -221,4 +221,8 @@ def test_the_docs_list_exactly_the_metrics(every_metric):
 
     # The telemetry page is held to a machine that has every reading, in the tests of the host.
     exported = set(re.findall(r"^# TYPE (\S+)", every_metric, re.MULTILINE))
-    assert exported - listed("telemetry.md") == listed("metrics.md") - {"gpuwatchd_probe_bytes_per_second"}
+    # Those of baselines are held to a daemon that has made a comparison, in the tests of upgrades.
+    later = {
+        name for name in listed("metrics.md") if re.search("_(baseline|comparison|stack|probe_bytes)_", name)
+    }
+    assert exported - listed("telemetry.md") == listed("metrics.md") - later

@@ -15,6 +15,18 @@ static pthread_mutex_t state_lock = PTHREAD_MUTEX_INITIALIZER;
 static char state[1 << 18];
 static int state_file = -1;
 
+/* Lines by the hash of their key, so that a call costs the same however many GPUs there are. */
+enum { SLOTS = 1 << 14 };
+static const char *lines[SLOTS];
+
+/* `line` starts with the line break before its key. */
+static const char **slot_of(const char *line) {
+    size_t length = strcspn(line + 1, " \n") + 2, hash = 0;
+    for (size_t i = 0; i < length; i++) hash = hash * 131 + line[i];
+    while (lines[hash % SLOTS] && strncmp(lines[hash % SLOTS], line, length)) hash++;
+    return &lines[hash % SLOTS];
+}
+
 /* A writer replaces the file, which leaves the one that we hold without a name. */
 static void refresh_state(void) {
     struct stat held;
@@ -24,6 +36,9 @@ static void refresh_state(void) {
     state_file = path ? open(path, O_RDONLY | O_CLOEXEC) : -1;
     ssize_t size = state_file < 0 ? 0 : read(state_file, state, sizeof state - 1);
     state[size > 0 ? size : 0] = 0;
+    memset(lines, 0, sizeof lines);
+    for (const char *line = strchr(state, '\n'); line; line = strchr(line + 1, '\n'))
+        if (!*slot_of(line)) *slot_of(line) = line;
 }
 
 static int find_text(char *value, size_t size, const char *format, va_list arguments) {
@@ -32,7 +47,7 @@ static int find_text(char *value, size_t size, const char *format, va_list argum
     strcat(key, " ");
     pthread_mutex_lock(&state_lock);
     refresh_state();
-    const char *found = strstr(state, key);
+    const char *found = *slot_of(key);
     if (found) {
         found += strlen(key);
         snprintf(value, size, "%.*s", (int)strcspn(found, "\n"), found);
