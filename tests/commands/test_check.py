@@ -34,6 +34,7 @@ def test_a_machine_without_a_gpu_verifies_its_cpu_and_says_so(lab):
     assert lab.processes() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "text", "outcome", "cause", "message"),
     [
@@ -69,6 +70,7 @@ def test_a_fault_lands_on_its_case_and_the_rest_still_run(lab, fault, text, outc
     assert lab.processes() == []
 
 
+@pytest.mark.slow
 def test_a_failure_records_what_replays_it(lab):
     lab.python.plant("mm", "say", text="last words", times=1)
     lab.python.plant("bmm", "flip_bit", dtype="bfloat16")
@@ -84,6 +86,7 @@ def test_a_failure_records_what_replays_it(lab):
     assert failures(lab.check(*replay[3:]))["gemm/exact_batched-bf16"]["mismatch"] == result["mismatch"]
 
 
+@pytest.mark.slow
 def test_garbage_on_every_descriptor_changes_no_result(lab):
     struck = lab.python.plant("mm", "garbage", times=40)
     done = lab.run("check", "--probe", "gemm")
@@ -91,6 +94,7 @@ def test_garbage_on_every_descriptor_changes_no_result(lab):
     assert "33 pass" in done.stdout
 
 
+@pytest.mark.slow
 def test_two_cases_dying_of_one_cause_skip_only_their_backend(lab):
     struck = lab.python.plant("_safe_softmax", "abort", text=HSA_EXCEPTION)
     status = lab.check("--probe", "attention")
@@ -104,6 +108,7 @@ def test_two_cases_dying_of_one_cause_skip_only_their_backend(lab):
     assert {r["outcome"] for r in status["results"] if r["case"].startswith(("flash", "default"))} == {"pass"}
 
 
+@pytest.mark.slow
 def test_a_crash_that_does_not_repeat_counts_only_when_it_keeps_coming_back(lab):
     verdicts = []
     for _ in range(3):
@@ -115,6 +120,7 @@ def test_a_crash_that_does_not_repeat_counts_only_when_it_keeps_coming_back(lab)
     assert lab.check("--probe", "cross_entropy")["health"] == "degraded"
 
 
+@pytest.mark.slow
 def test_a_passing_probe_clears_a_crash_but_only_its_own(lab):
     lab.python.plant(LOSS, "throw", text="no")
     assert lab.check("--probe", "cross_entropy")["exit"] == 1
@@ -123,6 +129,7 @@ def test_a_passing_probe_clears_a_crash_but_only_its_own(lab):
     assert lab.check("--probe", "cross_entropy")["exit"] == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_result_holds_until_an_operator_clears_it(lab):
     lab.python.plant("mm", "flip_bit", times=1)
     status = lab.check("--probe", "gemm")
@@ -139,6 +146,7 @@ def test_a_wrong_result_holds_until_an_operator_clears_it(lab):
     assert [(event["cause"], event["reason"]) for event in cleared] == [("wrong_result", "reseated")]
 
 
+@pytest.mark.slow
 def test_a_wrong_result_of_the_stack_ends_with_that_stack(lab):
     lab.add_environment("sound")
     lab.python.plant(LOSS, "scale", by=1.5)
@@ -151,12 +159,14 @@ def test_a_wrong_result_of_the_stack_ends_with_that_stack(lab):
     assert lab.check(*only_lab)["exit"] == 0
 
 
+@pytest.mark.slow
 def test_a_probe_never_blames_the_workload(lab):
     lab.python.plant(LOSS, "throw", text="Assertion `t >= 0 && t < n_classes` failed.")
     found = finding(lab.check("--probe", "cross_entropy"), "label_out_of_range")
     assert (found["blame"], found["severity"]) == ("undetermined", "warning")
 
 
+@pytest.mark.slow
 def test_amdgpu_ids_in_a_passing_worker_is_only_a_notice(lab):
     lab.python.plant("import", "say", text="/opt/amdgpu/share/libdrm/amdgpu.ids: No such file or directory")
     status = lab.check("--probe", "cross_entropy")
@@ -196,6 +206,7 @@ def test_an_environment_that_only_prints_is_never_green(lab):
     assert (status["exit"], causes(status)) == (1, {"unclassified"})
 
 
+@pytest.mark.slow
 def test_a_command_needs_neither_our_variables_nor_our_signals(lab):
     """As with `docker run`: the worker is in another session and inherits nothing."""
     kept = [f"{name}={value}" for name, value in (lab.python.variables | {"TEST_LAB": lab.folder}).items()]
@@ -213,6 +224,7 @@ def test_a_command_needs_neither_our_variables_nor_our_signals(lab):
     assert lab.processes() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGTERM, 3), (signal.SIGINT, 3), (signal.SIGKILL, -9)]
 )
@@ -226,6 +238,7 @@ def test_ending_a_check_ends_its_workers(lab, number, status):
     eventually(lambda: not lab.processes(), "the workers to go")
 
 
+@pytest.mark.slow
 def test_the_report_gives_verdict_cause_and_advice_as_inert_text(lab):
     lab.python.plant(LOSS, "throw", text="\x1b]0;title\x07[red]CUBLAS_STATUS_NOT_INITIALIZED[/oops]")
     done = lab.run("check", "--probe", "cross_entropy")
@@ -237,6 +250,7 @@ def test_the_report_gives_verdict_cause_and_advice_as_inert_text(lab):
     assert done.stderr == "probing cpu in lab: cross_entropy\n"
 
 
+@pytest.mark.slow
 def test_a_silenced_cause_is_shown_with_its_reason_and_is_no_evidence_of_health(lab):
     lab.settings["silence"] = [{"cause": "unclassified", "environment": "lab", "reason": "ticket 41"}]
     lab.python.plant(LOSS, "throw", text="no")

@@ -58,6 +58,7 @@ def test_a_sites_rule_is_used(lab):
     assert lab.json("explain", stdin="oh, scratch is full")["root"]["cause"] == "disk_full"
 
 
+@pytest.mark.slow
 def test_a_passing_gpu_points_at_the_job(lab):
     lab.add_amd()
     answer = lab.json("explain", "--probe", stdin=INCIDENT)
@@ -68,6 +69,7 @@ def test_a_passing_gpu_points_at_the_job(lab):
     assert {result["probe"] for result in answer["probe"]["results"]} >= {"attention", "encoder", "decoder"}
 
 
+@pytest.mark.slow
 def test_a_failing_probe_takes_the_blame_off_the_job(lab):
     lab.add_amd(), lab.add_amd()
     lab.python.plant("nll_loss_forward", "throw", text=HSA_EXCEPTION)
@@ -75,6 +77,7 @@ def test_a_failing_probe_takes_the_blame_off_the_job(lab):
     assert (answer["probe"]["verdict"], answer["root"]["blame"]) == ("fails_here_too", "stack")
 
 
+@pytest.mark.slow
 def test_a_pass_does_not_point_at_the_job_when_the_kernel_saw_a_fault(lab):
     lab.add_nvidia()
     lab.root.set_boot(uptime_seconds=4000)
@@ -85,6 +88,7 @@ def test_a_pass_does_not_point_at_the_job_when_the_kernel_saw_a_fault(lab):
     assert "look at the job first" not in text.partition("ON THIS MACHINE")[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("machine", "log", "why"),
     [

@@ -7,6 +7,8 @@ import pytest
 from tests.doubles import nvml
 from tests.lab import HSA_EXCEPTION, causes, failures, finding, healths
 
+pytestmark = pytest.mark.slow
+
 LOSS = "nll_loss_forward"
 CUDA_999 = "CUDA unknown error - this may be due to an incorrectly set up environment"
 

@@ -4,6 +4,8 @@ import pytest
 
 from tests.lab import REPOSITORY, failures, finding
 
+pytestmark = pytest.mark.slow
+
 
 def check_in(lab, peer):
     python = REPOSITORY / ".peers" / peer / "bin/python"

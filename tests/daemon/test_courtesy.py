@@ -10,6 +10,8 @@ import pytest
 from tests.doubles import nvml
 from tests.lab import causes, eventually, healths
 
+pytestmark = pytest.mark.slow
+
 LOSS = "nll_loss_forward"
 GIB = 1 << 30
 

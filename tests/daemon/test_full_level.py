@@ -4,6 +4,8 @@ import pytest
 
 from tests.lab import ONLY_CROSS_ENTROPY, causes, eventually, finding, healths
 
+pytestmark = pytest.mark.slow
+
 HEAVY = ("train_step", "memory", "multi_gpu")
 
 

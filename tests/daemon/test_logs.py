@@ -2,7 +2,11 @@
 
 import signal
 
+import pytest
+
 from tests.lab import causes, eventually, finding, healths
+
+pytestmark = pytest.mark.slow
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 

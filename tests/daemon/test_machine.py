@@ -9,6 +9,8 @@ from tests.doubles import nvml
 from tests.doubles.amd_smi import AmdSmiStub
 from tests.lab import REPOSITORY, causes, eventually, finding, healths
 
+pytestmark = pytest.mark.slow
+
 CAPTURES = sorted(path for path in (REPOSITORY.parent / "shared/sysfs").glob("*") if path.is_dir())
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from tests.lab import HSA_EXCEPTION, causes, finding
 
+pytestmark = pytest.mark.slow
+
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 LOSS = "nll_loss_forward"
 

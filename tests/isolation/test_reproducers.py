@@ -17,6 +17,8 @@ from gpuwatchd.model.gpu import CPU
 from gpuwatchd.worker.cases import FULL_PROBES, cases_of, site_case
 from tests.isolation.scripted import LAB, OLD, A, case_named, gather, result, scene, when
 
+pytestmark = pytest.mark.slow
+
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"
 VERSIONS = {"python": "3.12.3", "torch": torch.__version__}
 

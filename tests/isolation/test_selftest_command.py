@@ -1,10 +1,14 @@
 """`selftest`: the detectors fire, a silent one shows, and health is left alone."""
 
+import pytest
+
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.results import Result
 from gpuwatchd.rounds.selftest.provocations import PROVOCATIONS, judge_detection
 from tests.isolation.scripted import A
 from tests.lab import causes, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def statuses(report):

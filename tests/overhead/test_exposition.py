@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from prometheus_client import generate_latest
@@ -27,6 +28,7 @@ def exponents_aside(text):
     return text.replace(b"e+01", b"e+1")
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(
     st.sampled_from(["watts", "errors_total"]),

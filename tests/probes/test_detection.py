@@ -67,6 +67,7 @@ def flip_one_bit(key, seed, repeat, bit, place):
         return run(key, seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
 def test_a_flip_of_any_bit_in_any_repeat_is_caught(dtype):
     chance = random.Random(dtype)

@@ -14,6 +14,8 @@ from gpuwatchd.worker.session import run_case
 from gpuwatchd.worker.tracing import Tracer
 from tests.probes.test_detection import Replace, Tamper
 
+pytestmark = pytest.mark.slow
+
 CASES = {case.key: case for probe in FULL_PROBES for case in cases_of(probe, small=True)}
 ATTENTION = "scaled_dot_product_attention"
 FUSED = "_scaled_dot_product_flash_attention_for_cpu"

@@ -22,6 +22,8 @@ from gpuwatchd.worker.cases import FULL_PROBES, MODEL_PROBES, cases_of, site_cas
 from gpuwatchd.worker.operator_trace import last_operator
 from tests.lab import HSA_EXCEPTION, REPOSITORY
 
+pytestmark = pytest.mark.slow
+
 SMALL, LARGE = (
     {case.key: case for probe in FULL_PROBES for case in cases_of(probe, small=small)}
     for small in (True, False)

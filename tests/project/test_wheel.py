@@ -7,6 +7,8 @@ import pytest
 
 from tests.lab import REPOSITORY, causes
 
+pytestmark = pytest.mark.slow
+
 PYTHONS = {path.parent.parent.name: path for path in sorted(REPOSITORY.glob(".peers/python-*/bin/python"))}
 PYTHONS = PYTHONS or {"ours": sys.executable}
 

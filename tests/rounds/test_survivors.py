@@ -4,6 +4,8 @@ import os
 import signal
 import subprocess
 
+import pytest
+
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.process.survivors import group_members
 from gpuwatchd.rounds.one_off import check_once, observed_machine
@@ -12,6 +14,7 @@ from gpuwatchd.store.locks import driver_lock
 from tests.lab import causes, eventually
 
 
+@pytest.mark.slow
 def test_no_worker_is_stacked_on_one_that_will_not_die(lab, monkeypatch):
     gpu = lab.add_amd()
     lab.configure("probes", timeout="2s")
