@@ -33,6 +33,8 @@ class TimedWorker(Struct, frozen=True, kw_only=True):
     throttle_reasons: tuple[str, ...] = ()
     # Where the CPU is probed: a fixed loop outside the environment, which shows how fast the machine was.
     control_seconds: Seconds | None = None
+    # And how many cores other programs were using.
+    other_cores: Annotated[float, Meta(ge=0, le=1e6)] | None = None
 
 
 class Run(Struct, frozen=True, kw_only=True):

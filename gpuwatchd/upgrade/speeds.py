@@ -2,16 +2,17 @@
 
 import math
 import statistics
-from collections.abc import Sequence
 
 from gpuwatchd.model.comparison import Speed
 from gpuwatchd.model.snapshot import Run, Timing
-from gpuwatchd.upgrade.statistics import MIN_WORKERS, estimate_speed
+from gpuwatchd.upgrade.statistics import MIN_WORKERS, estimate_speed, typical_seconds
 
 # Between two occasions a device's speed moves in a way that no number of workers in either can show: a GPU's
 # with the temperature of the room, a CPU's with everything else that the machine and its neighbours do.
 _GPU_DRIFT = 0.01
-_CPU_DRIFT = 0.05
+_CPU_DRIFT = 0.03
+# Beyond this, one thread of a kernel may have waited for a core, and all the others for it.
+_HARMLESS_CORES = 0.5
 
 
 def common_timings(before: Run, after: Run) -> dict[str, tuple[Timing, Timing]]:
@@ -31,9 +32,10 @@ def drift_between(before: Run, after: Run, *, interleaved: bool) -> float:
     old, new = ([w.control_seconds for w in run.workers if w.control_seconds] for run in (before, after))
     if not (old and new):
         return _GPU_DRIFT
-    # What slowed the control loop, or made it jumpy, was the machine and not the stack.
-    moved = math.log(statistics.median(new) / statistics.median(old))
-    return math.hypot(_CPU_DRIFT, moved, _spread(old), _spread(new))
+    # What slowed the control loop, or crowded the cores, was the machine and not the stack.
+    moved = math.log(typical_seconds(new) / typical_seconds(old))
+    crowds = [statistics.median(w.other_cores or 0 for w in run.workers) for run in (before, after)]
+    return math.hypot(_CPU_DRIFT, moved, max(0.0, abs(crowds[1] - crowds[0]) - _HARMLESS_CORES))
 
 
 def speed_of(run: Run, old: Timing, new: Timing, *, cases: int, threshold: float, drift: float) -> Speed:
@@ -61,9 +63,3 @@ def describe_state(run: Run) -> str | None:
     if reasons := sorted({reason for worker in run.workers for reason in worker.throttle_reasons}):
         parts.append(f"throttled by {' and '.join(reasons)}")
     return ", ".join(parts) or None
-
-
-def _spread(seconds: Sequence[float]) -> float:
-    logarithms = [math.log(each) for each in seconds]
-    middle = statistics.median(logarithms)
-    return statistics.median(abs(each - middle) for each in logarithms)

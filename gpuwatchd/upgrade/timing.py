@@ -1,7 +1,6 @@
 """Timing the throughput cases on one GPU, in many short and fresh workers."""
 
 import dataclasses
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,12 +19,10 @@ from gpuwatchd.probing.visit import Visitor
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.upgrade.cpu_state import OtherWork, control_seconds
 from gpuwatchd.upgrade.stacks import is_same_build
 from gpuwatchd.upgrade.statistics import typical_seconds
 from gpuwatchd.worker.cases import RUNG, THROUGHPUT, Case, cases_of, ladder
-
-_CONTROL_STEPS = 40_000
-_CONTROL_REPEATS = 15
 
 
 @dataclass
@@ -115,6 +112,7 @@ def _run_worker(
     turn.on_case = on_case
     attempts = AttemptReader(gpu, watch.environment, plan.seed, machine.classifier)
     visitor = Visitor(attempts, settings.probes, turn, None)
+    other_work = OtherWork() if gpu.vendor == "cpu" else None
     visit = visitor.visit(watch.cases, {})
     turn.note_survivors(visitor.survivors)
     if any(result.failed for result in visit.results):
@@ -123,7 +121,7 @@ def _run_worker(
     if visit.interruption and not any(result.counts for result in visit.results):
         return visit.interruption
     watch.note(visit)
-    watch.workers.append(_state(readings[0].result() if readings else Readings(), gpu))
+    watch.workers.append(_state(readings[0].result() if readings else Readings(), other_work))
     return None
 
 
@@ -133,24 +131,16 @@ def _read(machine: Machine, gpu: Gpu, plan: RoundPlan) -> Readings:
     return sample.readings.get(gpu.pci_address, Readings()) if sample else Readings()
 
 
-def _state(readings: Readings, gpu: Gpu) -> TimedWorker:
+def _state(readings: Readings, other_work: OtherWork | None) -> TimedWorker:
     return TimedWorker(
         time=time.time(),
         clocks_hertz=readings.clocks_hertz,
         celsius=max((each.celsius for each in readings.temperatures), default=None),
         power_watts=readings.power_watts,
         throttle_reasons=tuple(reason for reason, active in readings.throttle_reasons.items() if active),
-        control_seconds=_control_loop() if gpu.vendor == "cpu" else None,
+        other_cores=other_work.cores() if other_work else None,
+        control_seconds=control_seconds() if other_work else None,
     )
-
-
-def _control_loop() -> float:
-    times = []
-    for _ in range(_CONTROL_REPEATS):
-        start = time.perf_counter()
-        sum(step * step for step in range(_CONTROL_STEPS))
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def _timing(results: Sequence[Result]) -> Timing:

@@ -81,12 +81,14 @@ def test_more_cases_widen_the_interval():
 
 
 def test_a_cpu_that_was_slower_as_a_whole_is_no_regression():
-    def on_cpu(case_factor, control):
-        workers = (TimedWorker(time=0, control_seconds=control),) * 8
+    def on_cpu(case_factor, control, other_cores=0.0):
+        workers = (TimedWorker(time=0, control_seconds=control, other_cores=other_cores),) * 8
         return snapshot(run(timing(slowed(case_factor)), workers=workers))
 
     assert compare(on_cpu(1, 1), on_cpu(1.5, 1.4), 0.05).verdict == "inconclusive"
     assert compare(on_cpu(1, 1), on_cpu(1.5, 1.0), 0.05).verdict == "regressed"
+    assert compare(on_cpu(1, 1), on_cpu(3, 1, other_cores=1), 0.05).verdict == "inconclusive"
+    assert compare(on_cpu(1, 1), on_cpu(1.02, 1.01, other_cores=0.2), 0.05).verdict == "same"
 
 
 @pytest.mark.parametrize(
