@@ -20,10 +20,10 @@ from tests.monitoring.hosts import NVIDIA, upgraded_nvidia_host
 HOSTS, GPUS_PER_HOST = 250, 8
 FAULTY_EVERY = 10
 BUDGET_SECONDS = 1.0
-# The rules' windows hold as many samples as at their own pace, and fill this much sooner.
-HURRY = 3
-INTERVAL_SECONDS = 30 / HURRY
-WARM_UP_EVALUATIONS, EVALUATIONS = 12, 10
+# The shipped pace: at a quicker one, the rules would mostly be timed waiting for the scrapes.
+INTERVAL_SECONDS = 30
+WARM_UP_EVALUATIONS, EVALUATIONS = 7, 7
+SLOWEST_SHOWN = 5
 CLOCK = "gpuwatchd_state_timestamp_seconds"
 
 
@@ -98,6 +98,9 @@ def measure(prometheus: Prometheus) -> None:
     median, worst = statistics.median(seconds) / BUDGET_SECONDS, max(seconds) / BUDGET_SECONDS
     rules = sum(len(group["rules"]) for group in groups)
     print(f"all {rules} rules: median {median:.2f}, worst {worst:.2f} of a second")
+    every_rule = [rule for group in groups for rule in group["rules"]]
+    for rule in sorted(every_rule, key=lambda rule: -rule["evaluationTime"])[:SLOWEST_SHOWN]:
+        print(f"  {rule['evaluationTime']:.3f} s {rule['name']}")
     served, kept = (number(f"sum(scrape_samples_{n})") / gpus for n in ("scraped", "post_metric_relabeling"))
     print(f"series per GPU: {served:.0f} served, {kept:.0f} kept by prometheus.yml")
     recorded = number('count({__name__=~".+:gpuwatchd_.+"})') / gpus
@@ -118,7 +121,7 @@ def main() -> None:
                 for n, path in enumerate(paths)
             ]
             with contextlib.closing(
-                Prometheus(Path(folder, "prometheus"), targets, hurry=HURRY)
+                Prometheus(Path(folder, "prometheus"), targets, hurry=1)
             ) as prometheus:
                 measure(prometheus)
 

@@ -1,4 +1,4 @@
-"""How fast and how crowded a machine is while its CPU is timed. A GPU has clocks and a process list for that."""
+"""How fast and how crowded a machine is while its CPU is timed."""
 
 import os
 import time

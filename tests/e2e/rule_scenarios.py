@@ -76,7 +76,7 @@ class Host:
             self.set(metric, None, *span, gpu=GPU)
         return self
 
-    def speed(self, flops, *, shape="4096x4096x4096", case="throughput-bf16", gpu=GPU, environment="lab"):
+    def speed(self, flops, *, shape="4096x4096x4096", case="throughput-fp16", gpu=GPU, environment="lab"):
         labels = {"gpu": gpu, "environment": environment, "probe": "gemm", "case": case, "shape": shape}
         return self.set("baseline_flops_per_second", flops, **labels)
 

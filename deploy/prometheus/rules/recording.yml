@@ -68,12 +68,13 @@ groups:
 
       # Whole cards only, and no figure from before the last change of stack, which would be filed under the wrong torch.
       # One large shape for each probe, because small ones time the host's CPU more than the GPU.
+      # One dtype that every card has, because these three rules are most of the cost of all.
       # topk keeps a join from failing in the moment when a host has both its old and its new info series.
       - record: gpu_case:gpuwatchd_baseline_flops_per_second:max
         expr: |
           max without (environment) (
             (
-              gpuwatchd_baseline_flops_per_second{gpu!~"cpu|.*-.*", shape=~"4096x4096x4096|16x4x1024x128"}
+              gpuwatchd_baseline_flops_per_second{gpu!~"cpu|.*-.*", case=~".*-fp16", shape=~"4096x4096x4096|16x4x1024x128"}
               unless on (instance, gpu, environment) (
                 gpuwatchd_stack_change_timestamp_seconds
                 unless on (instance, gpu, environment) (
