@@ -120,9 +120,7 @@ def main() -> None:
                 {"targets": [address], "labels": {"instance": f"host{n}", "__metrics_path__": path}}
                 for n, path in enumerate(paths)
             ]
-            with contextlib.closing(
-                Prometheus(Path(folder, "prometheus"), targets, hurry=1)
-            ) as prometheus:
+            with contextlib.closing(Prometheus(Path(folder, "prometheus"), targets, hurry=1)) as prometheus:
                 measure(prometheus)
 
 
