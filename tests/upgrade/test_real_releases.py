@@ -38,9 +38,8 @@ def test_torch_2_4_breaks_padded_sliding_window_attention_and_2_6_fixes_it(lab):
     assert "default-empty_rows-fp32" in broke
     assert {case.split("-")[1] for case in broke} == {"empty_rows"}
     assert {case for kind, _, case in kinds(upgrade) if kind == "fixed"} == broke
-    assert ("torch", "2.6.0", "2.4.1") in {
-        (c["key"], c["before"][:5], c["after"][:5]) for c in downgrade["stack"]
-    }
+    [torch] = (change for change in downgrade["stack"] if change["key"] == "torch")
+    assert (torch["before"][:5], torch["after"][:5]) == ("2.6.0", "2.4.1")
     # With no --python, it goes back to the interpreter that the snapshot was taken with.
     again = lab.json("compare", "old")
     assert (again["verdict"], again["stack"], len(again["still_failing"])) == ("same", [], 1)
