@@ -92,7 +92,7 @@ def connect(path: Path) -> sqlite3.Connection:
 @contextlib.contextmanager
 def peek(path: Path) -> Iterator[sqlite3.Connection]:
     """Read without locks and without creating a file, as a full or read-only disk demands."""
-    how = "mode=ro&vfs=unix-none" if size_of(companion(path, "-wal")) else "immutable=1"
+    how = "mode=ro&vfs=unix-none" if size_of(companion(path, "-wal")) else "mode=ro&immutable=1"
     with contextlib.closing(open_file(path, how)) as connection:
         yield connection
 

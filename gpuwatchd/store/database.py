@@ -147,6 +147,9 @@ class Store:
     def _select(self, wanted: EventFilter) -> list[Event]:
         if self._connection:
             return select_events(self._connection, wanted)
+        if self._identity is None and not size_of(self._path):
+            # Nothing was ever written, so there is no history and no damage.
+            return []
         with peek(self._path) as connection:
             return select_events(connection, wanted)
 

@@ -2,6 +2,7 @@ import contextlib
 import sqlite3
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -86,3 +87,20 @@ def test_a_version_1_database_opens_whole(open_store, tmp_path):
         assert {record.outcome for record in ledger.probes.values()} == {"pass", "wrong_result"}
         assert (len(ledger.gpus), len(ledger.environments)) == (2, 1)
     assert {event.kind for event in store.events(EventFilter())} == {"raised", "failure", "cleared", "paused"}
+
+
+@pytest.mark.parametrize("left_behind", [False, True], ids=["no file", "an empty file"])
+def test_reading_the_history_before_the_first_write_is_no_damage(tmp_path, left_behind):
+    """As when the disk of a first start recovers between a failed write and the next."""
+    # A folder in place of the lock file fails every write, even root's.
+    (obstacle := tmp_path / "state.lock").mkdir()
+    with mock.patch("gpuwatchd.store.database.is_disk_trouble", return_value=True):
+        store = Store(tmp_path, HistorySettings())
+    assert store.error
+    obstacle.rmdir()
+    if left_behind:
+        (tmp_path / "state.db").touch()
+    assert store.events(EventFilter()) == []
+    with store.changing() as ledger:
+        assert not ledger.conditions
+    assert (store.error, list(tmp_path.glob("*damaged*"))) == (None, [])
