@@ -23,7 +23,7 @@ HSA_EXCEPTION = (
     ":0:rocdevice.cpp :2993: Callback: Queue 0x7f00 aborting with error : "
     "HSA_STATUS_ERROR_EXCEPTION: An HSAIL operation resulted in a hardware exception. code: 0x1016"
 )
-_SLOW = ("gemm", "attention", "encoder", "decoder")
+_SLOW = ("gemm", "attention", "layers", "encoder", "decoder")
 # Leaves the stand-in GPUs, which compute on the CPU, a round of a fraction of a second.
 ONLY_CROSS_ENTROPY = [{"case": probe, "reason": "slow without a GPU"} for probe in _SLOW]
 _PATIENCE_SECONDS = 120

@@ -8,8 +8,9 @@ from gpuwatchd.cli.cells import Cell
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.model.isolation import Boundary, Isolation, Parameters, Trial
 from gpuwatchd.model.text import printable
+from gpuwatchd.worker.cases import REPEAT_SECONDS
 
-_NAMES = ("probe", "case", "variant")
+_NAMES = ("probe", "case", "variant", REPEAT_SECONDS)
 _NOTE_CHARACTERS = 100
 
 

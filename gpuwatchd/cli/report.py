@@ -14,7 +14,7 @@ from gpuwatchd.model.status import GpuStatus, Status
 from gpuwatchd.worker.cases import DTYPE_NAMES, THROUGHPUT
 
 _GIB = 1 << 30
-_PROBES_A_TABLE = 3
+_PROBES_A_TABLE = 4
 
 
 def print_report(status: Status) -> None:
@@ -30,6 +30,7 @@ def print_report(status: Status) -> None:
         ],
     )
     _print_probes(terminal, status)
+    _print_verified(terminal, status)
     terminal.table(
         ("GPU", "PID", "USER", "SLURM JOB", "MEMORY"),
         (
@@ -140,6 +141,20 @@ def _print_probes(terminal: Terminal, status: Status) -> None:
                 )
                 for (gpu, environment), results in runs.items()
             ),
+        )
+
+
+def _print_verified(terminal: Terminal, status: Status) -> None:
+    """Only where a kernel kept work from being checked bit for bit."""
+    cases: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for result in status.results:
+        if result.deterministic is False:
+            cases[result.gpu, result.environment].append(result.key)
+    for (gpu, environment), keys in cases.items():
+        others = f" and {len(keys) - 1} more cases" if len(keys) > 1 else ""
+        terminal.line(
+            f"On {gpu} in {environment}, {keys[0]}{others} summed in a changing order, "
+            "and could only be checked within a bound."
         )
 
 

@@ -28,8 +28,10 @@ class Trial(Reproduction, frozen=True, kw_only=True):
 
 
 def reproduce(configuration: Configuration, root: Finding | None, gpu_names: Sequence[str]) -> Trial:
+    own = {probe.name for probe in configuration.settings.probe}
+    probes = [probe for probe in relevant_probes(root) if probe not in own] or configuration.quick_probes
     with (
-        interactive_round(relevant_probes(root)) as plan,
+        interactive_round(probes) as plan,
         observed_machine(configuration) as machine,
     ):
         status = check_once(machine, gpu_names, plan)

@@ -15,6 +15,7 @@ from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
 from gpuwatchd.config.toml_file import read_toml
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
+from gpuwatchd.worker.cases import QUICK_PROBES
 
 
 class Overrides(Struct, frozen=True, kw_only=True):
@@ -39,6 +40,12 @@ class Configuration(Struct, frozen=True, kw_only=True):
     environments: tuple[Environment, ...]
     # Of these, and of the file's others that the command line left out.
     environment_names: frozenset[str]
+
+    @property
+    def quick_probes(self) -> tuple[str, ...]:
+        """Without a built-in probe whose name a site's own had first."""
+        taken = {probe.name for probe in self.settings.probe}
+        return tuple(probe for probe in QUICK_PROBES if probe not in taken)
 
     @property
     def state_dir(self) -> Path:

@@ -26,7 +26,6 @@ from gpuwatchd.upgrade.baselines import Bookkeeper, Measurement, Sighting, note_
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, host_digest, stack_digest
 from gpuwatchd.upgrade.taking import take_snapshots
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +46,7 @@ class _Due(NamedTuple):
 class BaselineKeeper:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._quick = machine.configuration.quick_probes
         self._settings = machine.configuration.settings
         self._environments = {each.name: each for each in machine.configuration.environments}
         self._stacks = StackReader(machine.configuration)
@@ -93,7 +93,7 @@ class BaselineKeeper:
             return False
         task = due[free[0]]
         gpus = [gpu for gpu in free if due[gpu] == task]
-        probes = every_probe(machine.configuration) if task.full else QUICK_PROBES
+        probes = every_probe(machine.configuration) if task.full else self._quick
         if len(gpus) < len(machine.probeable()):
             probes = tuple(probe for probe in probes if probe != MULTI_GPU)
         environments = [self._environments[name] for name in task.environments]
@@ -162,17 +162,17 @@ class BaselineKeeper:
         return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
 
     def _fails_to_start(self, environment: str) -> bool:
-        with self._machine.verdict(QUICK_PROBES) as verdict:
+        with self._machine.verdict(self._quick) as verdict:
             records = [
-                each for each in verdict.records(probes=QUICK_PROBES) if each.environment == environment
+                each for each in verdict.records(probes=self._quick) if each.environment == environment
             ]
         return any(result.case == STARTUP and result.counts for each in records for result in each.results)
 
     def _due(self, gpu: Gpu, may_start: Callable[[Gpu], bool]) -> _Due | None:
-        with self._machine.verdict(QUICK_PROBES) as verdict:
+        with self._machine.verdict(self._quick) as verdict:
             if verdict.sample is None or verdict.missing_round(gpu, verdict.sample):
                 return None
-            records = verdict.records([gpu], QUICK_PROBES)
+            records = verdict.records([gpu], self._quick)
             baselines = dict(verdict.ledger.baselines)
         sound, broken = [], []
         for name in self._environments:

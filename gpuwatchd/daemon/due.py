@@ -7,7 +7,6 @@ from gpuwatchd.daemon.backoff import Backoff
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Visit
 from gpuwatchd.rounds.machine import Machine
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 _ASLEEP_PROBE_SECONDS = 86400
 
@@ -15,6 +14,7 @@ _ASLEEP_PROBE_SECONDS = 86400
 class QuickLevel:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._quick = machine.configuration.quick_probes
         self._backoff = Backoff(first=2.0, longest=machine.configuration.settings.probes.interval)
 
     def scheduled(self) -> list[Gpu]:
@@ -35,14 +35,14 @@ class QuickLevel:
         self._backoff.note(visits, still_due=self._lacks_round)
 
     def _lacks_round(self, gpu: Gpu) -> bool:
-        with self._machine.verdict(QUICK_PROBES) as verdict:
+        with self._machine.verdict(self._quick) as verdict:
             return verdict.sample is not None and verdict.missing_round(gpu, verdict.sample) is not None
 
     def _may_sleep(self, gpu: Gpu) -> bool:
         if gpu.state != "suspended" or self._lacks_round(gpu):
             return False
-        with self._machine.verdict(QUICK_PROBES) as verdict:
+        with self._machine.verdict(self._quick) as verdict:
             return all(
                 time.time() - record.finished < _ASLEEP_PROBE_SECONDS
-                for record in verdict.records([gpu], QUICK_PROBES)
+                for record in verdict.records([gpu], self._quick)
             )

@@ -15,7 +15,6 @@ from gpuwatchd.rounds.case_list import every_probe
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 # A machine that has just come up has enough to do.
 _FIRST_RUN_SECONDS = 600
@@ -37,8 +36,9 @@ class _Due(NamedTuple):
 class FullLevel:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self._quick = machine.configuration.quick_probes
         self._settings = settings = machine.configuration.settings.probes
-        self._probes = [probe for probe in every_probe(machine.configuration) if probe not in QUICK_PROBES]
+        self._probes = [probe for probe in every_probe(machine.configuration) if probe not in self._quick]
         self._backoff = Backoff(first=min(5.0, settings.interval), longest=settings.full_interval)
         self._first_run = time.monotonic() + min(_FIRST_RUN_SECONDS, settings.full_interval)
         self._next_look = 0.0
@@ -99,8 +99,8 @@ class FullLevel:
 
     def _due(self, gpu: Gpu) -> _Due:
         """Where the quick level does not pass, the full one has nothing to add, and may do harm."""
-        with self._machine.verdict(QUICK_PROBES) as verdict:
-            records = [] if verdict.missing_evidence(gpu) else verdict.records([gpu], QUICK_PROBES)
+        with self._machine.verdict(self._quick) as verdict:
+            records = [] if verdict.missing_evidence(gpu) else verdict.records([gpu], self._quick)
             quick = {
                 record.environment: record
                 for record in records

@@ -166,6 +166,12 @@ def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[str]:
         _PROBE,
         ((labels, record.last_passed) for labels, record in ran),
     )
+    yield family(
+        "probe_verified_flops_total",
+        "Operations whose every output bit was checked.",
+        _PROBE,
+        (((r.gpu, r.environment, r.probe), r.flops_verified) for r in records if r.probe in QUICK_PROBES),
+    )
     cases = [((*labels, result.case), result) for labels, record in ran for result in record.results]
     yield family(
         "probe_duration_seconds",

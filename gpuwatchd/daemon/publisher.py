@@ -24,7 +24,6 @@ from gpuwatchd.model.status import Status
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.store.database import Store
 from gpuwatchd.store.history import EventFilter
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +72,7 @@ class Publisher:
             textfile_error = textfile.error if textfile else None
             refused = self.reload_error and f"The old configuration stays in force: {self.reload_error}"
             notes = [note for note in (refused, store_error, textfile_error) if note]
-            with machine.verdict(QUICK_PROBES) as verdict:
+            with machine.verdict(machine.configuration.quick_probes) as verdict:
                 status = verdict.status(time.time(), notes)
                 records, tallies, sample = (
                     verdict.records(),

@@ -3,6 +3,7 @@
 Its schedule is kept on the monotonic clock, so that setting the time neither stops rounds nor bunches them.
 """
 
+import itertools
 import logging
 import random
 import threading
@@ -21,6 +22,7 @@ from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.rounds.rotation import Rotation
 from gpuwatchd.store.database import Store
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,7 @@ class Service:
         self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
         self._round_is_due = True
+        self._turns = itertools.count()
         self._next_round = self._time_of_next_round()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
@@ -165,7 +168,11 @@ class Service:
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
         plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
         if gpus or scheduled:
-            quick = replace(plan, beside_holders=True)
+            settings = self.configuration.settings.probes
+            rotation = Rotation(next(self._turns), settings.interval * (1 + settings.jitter))
+            quick = replace(
+                plan, probes=self.configuration.quick_probes, beside_holders=True, rotation=rotation
+            )
             inspect = scheduled or self._has_stack_warning()
             self._quick.note(self.machine.run_round(gpus, quick, inspect=inspect, on_change=self._publish))
             self._full.look_again()

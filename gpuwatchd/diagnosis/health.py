@@ -1,7 +1,7 @@
 """From conditions and evidence to health."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -9,6 +9,7 @@ from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.findings import HEALTH_STATES, Health
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, ProbeRecord
+from gpuwatchd.worker.cases import LAYERS_PROBE, REVISION
 
 
 def health_of(conditions: Iterable[Condition], *, has_evidence: bool) -> Health:
@@ -45,6 +46,16 @@ def missing_probe_evidence(
     if any(record.stack != stack for record in present):
         return "not probed since the stack changed"
     return None
+
+
+def predates_layers(records: Mapping[str, ProbeRecord | None]) -> bool:
+    """Whether these records, by probe, are from a release without that probe.
+
+    Upgrading gpuwatchd must not take the verdict from a GPU whose job will keep it busy for days.
+    """
+    results = [result for record in records.values() if record for result in record.results]
+    revisions = {result.revision for result in results if result.outcome == "pass"}
+    return records.get(LAYERS_PROBE, True) is None and max(revisions, default=REVISION) < REVISION
 
 
 def passed(records: Sequence[ProbeRecord | None]) -> bool:

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.blame import Surroundings, Witnesses, sharpen
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.diagnosis.known_flaws import EMPTY_ROWS_ADVICE, EMPTY_ROWS_SUMMARY
+from gpuwatchd.diagnosis.known_flaws import FLAWS, KNOWN_FLAW, KnownFlaw, known_flaw_of
+from gpuwatchd.diagnosis.mismatches import mismatch_evidence
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
 from gpuwatchd.worker.cases import COMPILE
 
 # A finding's subject is its probe, with one of these after it where it is not about a confirmed failure.
 UNREPEATED = "unrepeated"
-_KNOWN_FLAW = "known-flaw"
 _IMPRECISE = "imprecise"
 _NO_COMPILER = "no-compiler"
 # The subject of what a worker printed beside its results.
@@ -42,8 +42,8 @@ def judge_visit(
     findings = [ProbeFinding(finding=replace(found, subject=OUTPUT)) for found in visit.bystanders]
     for (subject, _), results in groups.items():
         probe, _, kind = subject.partition("/")
-        if kind == _KNOWN_FLAW:
-            found = _known_flaw(results)
+        if kind.startswith(KNOWN_FLAW):
+            found = _known_flaw(next(flaw for flaw in FLAWS if flaw.subject == kind), results)
         elif kind == _IMPRECISE:
             found = _imprecise(results)
         elif kind == _NO_COMPILER:
@@ -61,7 +61,7 @@ def judge_visit(
 
 def _subject(result: Result) -> str | None:
     if result.known_flaw:
-        return f"{result.probe}/{_KNOWN_FLAW}"
+        return f"{result.probe}/{(known_flaw_of(result) or FLAWS[0]).subject}"
     if result.counts:
         if result.case == STARTUP and result.probe != MULTI_GPU:
             return STARTUP
@@ -146,14 +146,14 @@ def _no_compiler(result: Result) -> ProbeFinding:
     return ProbeFinding(finding=found, results=[result])
 
 
-def _known_flaw(results: list[Result]) -> ProbeFinding:
+def _known_flaw(flaw: KnownFlaw, results: list[Result]) -> ProbeFinding:
     found = finding(
         "wrong_result",
         blame="stack",
         severity="notice",
-        summary=EMPTY_ROWS_SUMMARY,
+        summary=flaw.summary,
         evidence=(f"torch {results[0].versions.get('torch')}: {results[0].message}", _cases(results)),
-        advice=EMPTY_ROWS_ADVICE,
+        advice=flaw.advice,
     )
     return ProbeFinding(finding=found, results=results)
 
@@ -163,7 +163,7 @@ def _imprecise(results: list[Result]) -> ProbeFinding:
     found = finding(
         "wrong_result",
         severity="notice",
-        summary=f"{worst.key} is {worst.error_ratio:.1f} times less precise than its bound, but within 1%",
+        summary=f"{worst.key} is {worst.error_ratio:.1f} times less precise than its bound, but close",
         evidence=[_cases(results)],
         advice="Nothing, unless it grows. Fused GPU kernels trade precision, and the bound was set on CPUs.",
     )
@@ -187,4 +187,4 @@ def _replay(visit: Visit, results: Sequence[Result]) -> list[str]:
             "--python" if environment.argv == (environment.name,) else "--environment",
             environment.name,
         ]
-    return [_cases(results), f"replay: {shlex.join(command)}"]
+    return [*mismatch_evidence(first), _cases(results), f"replay: {shlex.join(command)}"]

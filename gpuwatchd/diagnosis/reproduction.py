@@ -16,15 +16,15 @@ _PROBES_BY_CAUSE = {
     "blas_init_failed": ("gemm",),
     "blas_execution_failed": ("gemm",),
     "attention_backend_unavailable": ("attention",),
+    "dnn_error": ("layers",),
     "label_out_of_range": ("cross_entropy",),
 }
-# These probes do not compile, convolve, cross between GPUs or fill the host, so a pass says nothing here.
+# These probes do not compile, cross between GPUs or fill the host, so a pass says nothing here.
 _BEYOND_THE_PROBES = (
     "collective_error",
     "interconnect_error",
     "kernel_compile_failed",
     "kernel_cache_unusable",
-    "dnn_error",
     "shared_memory_exhausted",
     "host_out_of_memory",
     "disk_full",

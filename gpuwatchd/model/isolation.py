@@ -54,6 +54,9 @@ class Rate(Struct, frozen=True, kw_only=True):
 
     failures: int
     trials: int
+    # Within those trials, where the failure is wrong numbers from one of the quick level's kernels.
+    wrong_calls: int | None = None
+    calls: int | None = None
 
 
 class Boundary(Struct, frozen=True, kw_only=True):

@@ -59,6 +59,10 @@ class ProbeRecord(Struct, frozen=True, kw_only=True):
     results: tuple[Result, ...]
     # For the latest runs, oldest first: whether one had a failure that a fresh worker did not repeat.
     stumbles: tuple[bool, ...] = ()
+    # By attention pattern: how long before `finished` its forced backends ran, if they sat this run out.
+    waited: dict[str, float] = {}
+    # Of all runs so far.
+    flops_verified: float = 0.0
 
     @property
     def key(self) -> str:

@@ -21,7 +21,7 @@ MULTI_GPU = "multi_gpu"
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):
-    """The first bad element of a wrong result."""
+    """The first bad element of a wrong result, and how the others in that output lie."""
 
     tensor: str
     index: tuple[int, ...]
@@ -29,8 +29,17 @@ class Mismatch(Struct, frozen=True, kw_only=True):
     actual: str
     expected_bits: str | None = None
     actual_bits: str | None = None
-    # Which run of an exact product, from 0.
+    # Which call of the case, from 0, and the check that found it.
     repeat: int | None = None
+    method: str | None = None
+    elements: int | None = None
+    wrong_elements: int | None = None
+    # Every bit, from 0 for the lowest, that is wrong in one of the first few thousand of them.
+    wrong_bits: tuple[int, ...] = ()
+    pattern: str | None = None
+    period: int | None = None
+    # In each dimension, the first and the last position with a wrong element.
+    extent: tuple[tuple[int, int], ...] = ()
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -40,7 +49,7 @@ class Result(Struct, frozen=True, kw_only=True):
     case: str
     outcome: Outcome
     cause: str | None = None
-    # Why it failed or was skipped.
+    # Why it failed, was skipped, or could not be verified bit for bit.
     message: str | None = None
     seed: int | None = None
     dtype: str | None = None
@@ -52,13 +61,29 @@ class Result(Struct, frozen=True, kw_only=True):
     bytes_per_second: float | None = None
     # Of tensors on a GPU.
     peak_memory_bytes: int | None = None
+    # The same with torch's cache and the context.
+    peak_footprint_bytes: int | None = None
     # Of the tensor that came closest to its bound. None also stands for an error that is not finite.
     tensor: str | None = None
     max_error: float | None = None
     error_bound: float | None = None
     error_ratio: float | None = None
-    # How long the case's timed work kept the device busy.
+    # How long the case kept the device busy, and how long loading and compiling kernels took beside that.
     device_seconds: float | None = None
+    compile_seconds: float | None = None
+
+    # Of the quick level: all the case's work with its warm-ups, and that whose every output bit was checked.
+    flops_executed: float | None = None
+    flops_verified: float | None = None
+    calls: int | None = None
+    wrong_calls: int | None = None
+    # Whether the kernel sums in the same order in every call, and in every tile.
+    deterministic: bool | None = None
+    uniform: bool | None = None
+    # The format whose every bit a product's operands used: for fp32, "tf32" where that is switched on.
+    precision: str | None = None
+    # Of the case's operands, bounds and use of memory. Some figures compare only within one.
+    revision: int = 1
 
     # Only in a failure.
     repeated: bool | None = None
@@ -117,6 +142,8 @@ class Visit(Struct, frozen=True, kw_only=True):
     unfinished: frozenset[str] = frozenset()
     # The keys of cases that are known to fail, and were not run for that reason.
     withheld: frozenset[str] = frozenset()
+    # The keys of cases whose turn it was not.
+    deferred: frozenset[str] = frozenset()
     # The keys of cases that were skipped because others had hung the GPU.
     spared: tuple[str, ...] = ()
     started_worker: bool = False

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.diagnosis.known_flaws import is_known_flaw
+from gpuwatchd.diagnosis.known_flaws import known_flaw_of
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.diagnosis.mismatches import describe_mismatch
 from gpuwatchd.diagnosis.worker_failures import diagnose_failure, no_torch
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import STARTUP, Mismatch, Result
+from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.text import printable
 from gpuwatchd.probing.messages import Finished
 from gpuwatchd.probing.worker_run import Death, WorkerRun
-from gpuwatchd.worker.cases import COMPILE, QUICK_PROBES, Case
+from gpuwatchd.worker.cases import COMPILE, CONVOLUTION, QUICK_PROBES, Case
 
 _OUTPUT_LINES = 30
 _OUTPUT_LINE_CHARACTERS = 400
@@ -90,7 +91,17 @@ class AttemptReader:
             flops_per_second=finished.flops_per_second,
             bytes_per_second=finished.bytes_per_second,
             peak_memory_bytes=finished.peak_memory_bytes,
+            peak_footprint_bytes=finished.peak_footprint_bytes,
             device_seconds=finished.device_seconds,
+            compile_seconds=finished.compile_seconds,
+            flops_executed=finished.flops_executed,
+            flops_verified=finished.flops_verified,
+            calls=finished.calls,
+            wrong_calls=finished.wrong_calls,
+            deterministic=finished.deterministic,
+            uniform=finished.uniform,
+            precision=finished.precision,
+            revision=finished.revision,
             tensor=finished.tensor,
             max_error=finished.error,
             error_bound=finished.error_bound,
@@ -107,12 +118,10 @@ class AttemptReader:
             result = replace(
                 self._with_replay(result, run, run.output),
                 cause="wrong_result",
-                message=_describe(finished.mismatch),
+                message=describe_mismatch(finished.mismatch),
                 mismatch=finished.mismatch,
-                known_flaw=is_known_flaw(
-                    case, result.shape, finished.mismatch, run.software.torch if run.software else ""
-                ),
             )
+            result = replace(result, known_flaw=known_flaw_of(result, case.options) is not None)
             return Attempt(result, case, finding("wrong_result"))
         return Attempt(result, case)
 
@@ -129,8 +138,8 @@ class AttemptReader:
         text = f"{run.output}\n{death.traceback}"
         message = printable(death.message)
         compiles = case is not None and case.variant == COMPILE
-        # A compiler, or a site's script or download, can take any time with the GPU in good order.
-        may_be_slow = compiles or (case is not None and case.is_site_probe)
+        # A compiler, such as MIOpen's, or a site's script or download can take any time on a sound GPU.
+        may_be_slow = compiles or (case is not None and (case.is_site_probe or case.variant == CONVOLUTION))
         diagnosis = diagnose_failure(
             self.classifier,
             death.outcome,
@@ -168,11 +177,3 @@ class AttemptReader:
             versions={name: version for name, version in versions.items() if version},
             output=tuple(printable(line, _OUTPUT_LINE_CHARACTERS) for line in lines),
         )
-
-
-def _describe(mismatch: Mismatch | None) -> str:
-    if mismatch is None:
-        return "wrong numbers"
-    repeat = "" if mismatch.repeat is None else f" in repeat {mismatch.repeat}"
-    place = f"{mismatch.tensor}{list(mismatch.index) or ''}"
-    return printable(f"{place} is {mismatch.actual}{repeat}, and should be {mismatch.expected}")

@@ -11,6 +11,7 @@ from gpuwatchd.model.results import Mismatch
 
 # JSON sets no bound, and what is stored or exported must fit a database's integer and a float.
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+_Flops = Annotated[float, Meta(ge=0, le=1e24)]
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="kind"):
@@ -60,7 +61,17 @@ class Finished(Message, frozen=True, tag="result"):
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
     peak_memory_bytes: _Count | None = None
+    peak_footprint_bytes: _Count | None = None
     device_seconds: float | None = None
+    compile_seconds: float | None = None
+    flops_executed: _Flops | None = None
+    flops_verified: _Flops | None = None
+    calls: _Count | None = None
+    wrong_calls: _Count | None = None
+    deterministic: bool | None = None
+    uniform: bool | None = None
+    precision: Literal["fp32", "fp16", "bf16", "tf32", "fp64", "int8", "fp8"] | None = None
+    revision: _Count = 1
     tensor: str | None = None
     error: float | None = None
     error_bound: float | None = None

@@ -55,6 +55,7 @@ class Visitor:
         observer: Observer,
         options: dict[str, Any] | None,
         peers: Sequence[Gpu] = (),
+        free_bytes: int | None = None,
     ) -> None:
         self.survivors: list[Survivor] = []
         self._began = time.monotonic()
@@ -63,6 +64,7 @@ class Visitor:
         self._observer = observer
         self._options = options
         self._peers = peers
+        self._free_bytes = free_bytes
         self._inspection: dict[str, Any] | None = None
         self._settled: dict[str, Attempt] = {}
         # Failures that a fresh worker has yet to repeat, by case, with None for starting.
@@ -108,6 +110,7 @@ class Visitor:
             peers=self._peers,
             cases=pending,
             seed=reader.seed,
+            free_bytes=self._free_bytes,
             options=self._options if self._inspection is None else None,
         )
         self._note_facts(run)

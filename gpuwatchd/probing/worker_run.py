@@ -78,8 +78,12 @@ def run_worker(
     cases: Sequence[Case] = (),
     seed: int = 0,
     options: dict[str, Any] | None = None,
+    free_bytes: int | None = None,
 ) -> WorkerRun:
-    """`peers` are further GPUs of the same vendor that the worker sees, after `gpu`."""
+    """`peers` are further GPUs of the same vendor that the worker sees, after `gpu`.
+
+    `free_bytes` is what `gpu` had free before any worker opened it, by which one measures its own context.
+    """
     tag = f"{observer.tag}-{secrets.token_hex(6)}"
     variables = environment.variables | visibility_variables(gpu, *peers)
     installation = installation_stamp(environment)
@@ -100,7 +104,7 @@ def run_worker(
             "task": task,
             "tag": tag,
             "variables": variables,
-            "target": target(gpu, *peers),
+            "target": {**target(gpu, *peers), "free_bytes": free_bytes},
             "seed": seed,
         }
         child.send(payload({**request, "options": options, "cases": [asdict(case) for case in cases]}))

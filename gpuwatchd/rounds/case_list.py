@@ -9,7 +9,8 @@ from gpuwatchd.worker.cases import FULL_PROBES, Case, cases_of, site_case
 
 
 def every_probe(configuration: Configuration) -> tuple[str, ...]:
-    return (*FULL_PROBES, *(probe.name for probe in configuration.settings.probe))
+    own = [probe.name for probe in configuration.settings.probe]
+    return (*(probe for probe in FULL_PROBES if probe not in own), *own)
 
 
 def probe_name(typed: str) -> str:
@@ -33,9 +34,9 @@ def cases_for(
     whole_memory: bool = False,
     unattended: bool = False,
 ) -> list[Case]:
-    if probe in FULL_PROBES:
+    site = next((each for each in configuration.settings.probe if each.name == probe), None)
+    if site is None:
         return cases_of(probe, small=small, whole_memory=whole_memory)
-    site = next(each for each in configuration.settings.probe if each.name == probe)
     case = site_case(
         site.name,
         model=site.model or None,

@@ -27,7 +27,6 @@ from gpuwatchd.rounds.turns import Turns
 from gpuwatchd.rounds.verdict import Verdict
 from gpuwatchd.rounds.visit_records import record_visit
 from gpuwatchd.store.database import Store
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 _STALE_AFTER_INTERVALS = 3
 _STALE_MARGIN_SECONDS = 15
@@ -183,7 +182,7 @@ class Machine:
         on_change: Callable[[], None],
     ) -> list[Visit]:
         visits: list[Visit] = []
-        for gpu in gpus if _is_quick(plan.probes) else ():
+        for gpu in gpus if self._is_quick(plan.probes) else ():
             self.overdue.discard(gpu.id)
             self._skips.pop(gpu.id, None)
 
@@ -218,7 +217,7 @@ class Machine:
         with open_book(self.store, boot) as book:
             for visit in visits:
                 record_visit(book, visit, whole_round, self.configuration.environment_names, kernel)
-                if _is_quick(visit.unfinished):
+                if self._is_quick(visit.unfinished):
                     skips = [result for result in visit.results if result.case == ALL_CASES]
                     earlier = [
                         each
@@ -245,9 +244,8 @@ class Machine:
                 if not self.turns.caused(hit, found.pid):
                     self.overdue.update(gpu.id for gpu in hit)
 
-
-def _is_quick(probes: Iterable[str]) -> bool:
-    return any(probe in QUICK_PROBES for probe in probes)
+    def _is_quick(self, probes: Iterable[str]) -> bool:
+        return any(probe in self.configuration.quick_probes for probe in probes)
 
 
 def _awaits_witnesses(visit: Visit) -> bool:

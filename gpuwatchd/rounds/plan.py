@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gpuwatchd.model.activity import WORKER_TAG_PREFIX
 from gpuwatchd.model.ledger import Ledger
+from gpuwatchd.rounds.rotation import Rotation
 from gpuwatchd.worker.cases import QUICK_PROBES
 
 
@@ -21,6 +22,8 @@ class RoundPlan:
     unattended: bool = False
     # Given the ledger, a GPU, an environment and the time: the cases that sit this round out, and why.
     resting: Callable[[Ledger, str, str, float], dict[str, str]] = lambda *_: {}
+    # With None, every case runs.
+    rotation: Rotation | None = None
     # Whether the policy for held but idle GPUs applies.
     beside_holders: bool = False
     # How long to wait for another gpuwatchd to finish with a GPU.

@@ -19,7 +19,7 @@ from gpuwatchd.probing.courtesy import Lookout
 from gpuwatchd.probing.interpreter import check_startable, refuse_foreign_script
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.rounds.case_list import cases_for, every_probe, runs_in
-from gpuwatchd.worker.cases import FULL_PROBES
+from gpuwatchd.worker.cases import FULL_PROBES, LAYERS_PROBE
 
 # Looking for torch does not import it. An environment that takes longer gets the benefit of the doubt.
 _LOCATE_TIMEOUT = Duration(5)
@@ -29,7 +29,7 @@ def check_configuration(configuration: Configuration) -> Classifier:
     """Raise a UsageError for whatever the file's syntax could not show, and return its rule engine."""
     settings = configuration.settings
     for probe in settings.probe:
-        if probe.name in (*FULL_PROBES, STARTUP, OUTPUT, "selftest"):
+        if probe.name in {*FULL_PROBES, STARTUP, OUTPUT, "selftest"} - {LAYERS_PROBE}:
             raise UsageError(f"the name {probe.name!r} is taken by gpuwatchd; rename that [[probe]]")
         for path in filter(None, (probe.script, probe.model)):
             if (

@@ -12,20 +12,23 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.gpu_states import just_booted, may_be_too_early
+from gpuwatchd.diagnosis.health import stack_fingerprint
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.diagnosis.silences import reason_to_skip
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
+from gpuwatchd.model.records import probe_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Visit
 from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.visit import Visitor, skipped_visit
 from gpuwatchd.rounds.case_list import cases_for, runs_in
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.rounds.rotation import ROTATED_PROBE
 from gpuwatchd.rounds.turns import Turn, Turns
 from gpuwatchd.store.database import Store
-from gpuwatchd.worker.cases import THROUGHPUT, Case
+from gpuwatchd.worker.cases import Case
 
 _JUST_BOOTED = "the machine has just booted, and its driver is not ready"
 _SUSPENDED = "suspended, because it hung this GPU; `gpuwatchd clear` lets it run again"
@@ -86,7 +89,8 @@ class Prober:
             return skipped_visit(gpu, environment, probes, turn.refusal)
         turn.on_case = plan.on_case and partial(plan.on_case, gpu.id, environment.name)
         reader = AttemptReader(gpu, environment, plan.seed, self.classifier)
-        visitor = Visitor(reader, self.configuration.settings.probes, turn, self.inspection_options, gpus[1:])
+        settings = self.configuration.settings.probes
+        visitor = Visitor(reader, settings, turn, self.inspection_options, gpus[1:], turn.free_bytes[gpu.id])
         small = turn.beside_holder or gpu.vendor == "cpu"
         cases = [
             case
@@ -101,13 +105,28 @@ class Prober:
         ]
         withheld = self._withheld(gpus, environment)
         excuses = {case.key: why for case in cases if (why := self._excuse(case, gpus, environment, turn))}
-        visit = replace(
-            visitor.visit(cases, withheld | excuses), withheld=frozenset(withheld.keys() - excuses)
-        )
+        deferred = self._deferred(gpu, environment, cases).difference(withheld, excuses)
+        visit = visitor.visit([case for case in cases if case.key not in deferred], withheld | excuses)
+        visit = replace(visit, withheld=frozenset(withheld.keys() - excuses), deferred=deferred)
         turn.note_survivors(visitor.survivors)
         if just_booted(self.sample) and _driver_not_ready(visit):
             return replace(skipped_visit(gpu, environment, probes, _JUST_BOOTED), started_worker=True)
         return visit
+
+    def _deferred(self, gpu: Gpu, environment: Environment, cases: Sequence[Case]) -> frozenset[str]:
+        if self.plan.rotation is None:
+            return frozenset()
+        with self.store.reading() as ledger:
+            known = ledger.environments.get(environment.name)
+            record = ledger.probes.get(probe_key(gpu.id, environment.name, ROTATED_PROBE))
+            conditions = list(ledger.conditions.values())
+        stack = stack_fingerprint(
+            gpu, self.sample.kernel_release, environment, known.software if known else None
+        )
+        current = (
+            record if record and (record.boot_id, record.stack) == (self.sample.boot_id, stack) else None
+        )
+        return self.plan.rotation.deferred(cases, current, conditions, time.time())
 
     def _withheld(self, gpus: Sequence[Gpu], environment: Environment) -> dict[str, str]:
         """Cases that are known to fail and would do harm, each with the reason."""
@@ -131,7 +150,7 @@ class Prober:
             return "needs two whole GPUs of one vendor"
         if turn.exclusive and case.variant in ("all_reduce", "script"):
             return "needs a second process on the GPU, which exclusive compute mode forbids"
-        if turn.beside_holder and case.variant == THROUGHPUT:
+        if turn.beside_holder and case.sizes_itself:
             return "another process holds the GPU, so only tiny cases run"
         reasons = (
             reason_to_skip(self.configuration.settings.silence, gpu, environment.name, case.key)

@@ -35,6 +35,8 @@ class Turn:
         # An idle process holds a GPU, and the policy allows tiny cases beside it.
         self.beside_holder = False
         self.exclusive = False
+        # By GPU: the memory that was free when the turn began.
+        self.free_bytes: dict[str, int | None] = {}
         self.on_case: Callable[[str], None] | None = None
         self.locks: list[Lock] = []
         self.lookouts: list[Lookout] = []
@@ -116,6 +118,7 @@ class Turns:
         else:
             read = partial(self._driver.activity, gpu.id)
             turn.lookouts.append(JobLookout(plan.tag, must_stop, read_activity=read, at_start=activity))
+        turn.free_bytes[gpu.id] = activity.memory_free_bytes
         turn.exclusive |= bool(activity.exclusive)
         turn.beside_holder |= bool(jobs_on(activity))
         return None

@@ -11,7 +11,14 @@ from msgspec.structs import asdict, replace
 from gpuwatchd import __version__
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
-from gpuwatchd.diagnosis.health import health_of, missing_probe_evidence, passed, stack_fingerprint, worst
+from gpuwatchd.diagnosis.health import (
+    health_of,
+    missing_probe_evidence,
+    passed,
+    predates_layers,
+    stack_fingerprint,
+    worst,
+)
 from gpuwatchd.diagnosis.probe_findings import OUTPUT
 from gpuwatchd.diagnosis.silences import apply_silences
 from gpuwatchd.model.baselines import baseline_key
@@ -26,7 +33,7 @@ from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, 
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.rounds.case_list import every_probe
 from gpuwatchd.rounds.holds import describe_hold, hold_on, maintenance_hold
-from gpuwatchd.worker.cases import QUICK_PROBES
+from gpuwatchd.worker.cases import LAYERS_PROBE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,23 +115,27 @@ class Verdict:
         if gpu.state == "partitioned":
             verified = any(not self.missing_evidence(each) for each in self._partitions[gpu.id])
             return None if verified else "none of its partitions has passed a probe"
-        if gap := self.missing_round(gpu, sample):
+        if gap := self.missing_round(gpu, sample, as_recorded=True):
             return gap
         verified = any(
             passed(self._records(gpu, each, self.probes)) for each in self.configuration.environments
         )
         return None if verified else "no environment has passed its probes"
 
-    def missing_round(self, gpu: Gpu, sample: HostSample) -> str | None:
-        """Why the stored probe records, passed or failed, do not speak of the GPU as it is now."""
+    def missing_round(self, gpu: Gpu, sample: HostSample, *, as_recorded: bool = False) -> str | None:
+        """Why the stored probe records, passed or failed, do not speak of the GPU as it is now.
+
+        With `as_recorded`, a round counts as whole if it was when it ran.
+        """
         for environment in self.configuration.environments:
             known = self.ledger.environments.get(environment.name)
             stack = stack_fingerprint(
                 gpu, sample.kernel_release, environment, known.software if known else None
             )
-            if gap := missing_probe_evidence(
-                self._records(gpu, environment, self.probes), sample.boot_id, stack
-            ):
+            records = dict(zip(self.probes, self._records(gpu, environment, self.probes), strict=True))
+            if as_recorded and predates_layers(records):
+                del records[LAYERS_PROBE]
+            if gap := missing_probe_evidence(list(records.values()), sample.boot_id, stack):
                 return gap
         return None
 
@@ -166,7 +177,7 @@ class Verdict:
         family = {None, gpu.id, gpu.parent, *(each.id for each in self._partitions[gpu.id])}
         findings = (found for place in family for found in by_place.get(place, ()))
         missing = self.missing_evidence(gpu)
-        records = self.records([gpu], self.probes or QUICK_PROBES)
+        records = self.records([gpu], self.probes or self.configuration.quick_probes)
         passes = [record.last_passed for record in records if record.outcome != "skipped"]
         devices = [record.device for record in records if record.device]
         skips = self.skips.get(gpu.id)

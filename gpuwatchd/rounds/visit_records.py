@@ -13,7 +13,8 @@ from gpuwatchd.model.results import MULTI_GPU, STARTUP, Visit, probe_outcome
 from gpuwatchd.probing.installation import versions_of
 from gpuwatchd.rounds.book import Book
 from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
-from gpuwatchd.worker.cases import QUICK_PROBES
+from gpuwatchd.rounds.rotation import carried_results, waiting_times
+from gpuwatchd.worker.cases import LAYERS_PROBE, QUICK_PROBES
 
 # Failures that no fresh worker repeats count once this many of the latest runs had one.
 _STUMBLES_THAT_COUNT = 3
@@ -102,6 +103,9 @@ def _record_probes(book: Book, visit: Visit, stack: str) -> list[ProbeRecord]:
         outcome, results = visit.outcome_of(probe), visit.results_of(probe)
         place = {"gpu": visit.gpu.id, "environment": visit.environment.name, "probe": probe}
         before = book.ledger.probes.get(probe_key(**place))
+        verified = sum(each.flops_verified or 0 for each in results) + (
+            before.flops_verified if before else 0
+        )
         withheld = (
             [each for each in before.results if each.counts and each.key in visit.withheld] if before else []
         )
@@ -117,7 +121,7 @@ def _record_probes(book: Book, visit: Visit, stack: str) -> list[ProbeRecord]:
         stumbles = (*(before.stumbles if before else ()), stumbled)[-_RUNS_REMEMBERED:]
         # A probe that had to give way leaves its last verdict standing.
         if outcome == "skipped" and probe in visit.unfinished:
-            if stumbled:
+            if stumbled or (before and verified > before.flops_verified):
                 unproven = ProbeRecord(
                     gpu=visit.gpu.id,
                     environment=visit.environment.name,
@@ -127,7 +131,7 @@ def _record_probes(book: Book, visit: Visit, stack: str) -> list[ProbeRecord]:
                     stack="",
                     results=(),
                 )
-                records.append(replace(before or unproven, stumbles=stumbles))
+                records.append(replace(before or unproven, stumbles=stumbles, flops_verified=verified))
             continue
         record = ProbeRecord(
             gpu=visit.gpu.id,
@@ -141,7 +145,12 @@ def _record_probes(book: Book, visit: Visit, stack: str) -> list[ProbeRecord]:
             device=visit.device,
             results=results,
             stumbles=stumbles,
+            flops_verified=verified,
         )
+        # After a failed start or a change of stack, the next round runs every case.
+        if before and before.stack == stack and outcome == "pass":
+            carried = carried_results(before, visit.deferred)
+            record = replace(record, results=(*results, *carried), waited=waiting_times(before, visit))
         records.append(record)
     book.ledger.probes.update({record.key: record for record in records})
     return records
@@ -211,7 +220,9 @@ def _clear_its_echo(book: Book, ended: Condition, reason: str) -> None:
 def _clear_what_a_pass_disproves(book: Book, visit: Visit) -> None:
     """Conditions from the driver and the kernel's log that wait for a whole round to pass."""
     outcomes = {visit.outcome_of(probe) for probe in QUICK_PROBES}
-    if visit.unfinished or not set(visit.probes) >= set(QUICK_PROBES) or outcomes - {"skipped"} != {"pass"}:
+    # Scripts that name the other quick probes one by one have always counted as a whole round.
+    whole = set(QUICK_PROBES) <= {LAYERS_PROBE, *visit.probes}
+    if visit.unfinished or not whole or outcomes - {"skipped"} != {"pass"}:
         return
     for condition in book.conditions():
         here = condition.gpu in (None, visit.gpu.id, visit.gpu.parent)

@@ -10,7 +10,7 @@ from gpuwatchd.model.comparison import Change, ChangeKind, Effect, Gap, Speed
 from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.snapshot import Run
 from gpuwatchd.upgrade.speeds import common_timings, describe_state, speed_of
-from gpuwatchd.worker.cases import THROUGHPUT
+from gpuwatchd.worker.cases import SUSTAINED, THROUGHPUT
 
 # How many times larger an error must get. Other inputs alone can make it several times larger.
 _ERROR_FACTOR_SAME_SEED = 4
@@ -143,7 +143,8 @@ class RunComparison:
             self.speeds.append(speed)
             self._note_speed(speed, new)
             clear = speed.pace != "unclear"
-        for kind, effect, detail, ratio in (*_accuracy(old, new), *_memory(old, new), *_backend(old, new)):
+        figures = (*_accuracy(old, new), *_memory(old, new)) if old.shape == new.shape else ()
+        for kind, effect, detail, ratio in (*figures, *_backend(old, new)):
             self._note(kind, effect, new, detail, ratio=ratio)
         self.unchanged += clear and len(self.changes) == noted
 
@@ -179,13 +180,18 @@ def _final_results(results: Iterable[Result]) -> dict[str, Result]:
 
 
 def _same_shape(old: Result, new: Result) -> bool:
-    if THROUGHPUT in new.case:
-        # Its outcome speaks for its whole ladder, and its figures come from a common rung.
+    if THROUGHPUT in new.case or _sizes_itself(new):
+        # Its outcome speaks for every size, and a throughput case's figures come from a common rung.
         return True
     if {old.outcome, new.outcome} <= {"pass", "wrong_result"}:
         return old.shape == new.shape
     # A case that died could not say what it had left out of the shape that it was given.
     return all(new.shape.get(name, size) == size for name, size in old.shape.items())
+
+
+def _sizes_itself(result: Result) -> bool:
+    """By the device's speed, or by what the context leaves of the memory budget."""
+    return SUSTAINED in result.case or result.key == "memory/patterns-int64"
 
 
 def _was_declined(result: Result) -> bool:
@@ -201,12 +207,15 @@ def _accuracy(old: Result, new: Result) -> Iterator[_Difference]:
     if old.tensor == new.tensor:
         errors, unit = (old.max_error, new.max_error), ""
         negligible = _NEGLIGIBLE_ERROR * min(old.error_bound or 0, new.error_bound or 0)
+    elif old.revision != new.revision:
+        return
     else:
         errors, unit, negligible = (old.error_ratio, new.error_ratio), " of its bound", _NEGLIGIBLE_ERROR
     before, after = errors
     if before is None or after is None or max(before, after) <= max(negligible, 0):
         return
-    factor = _ERROR_FACTOR_SAME_SEED if old.seed == new.seed else _ERROR_FACTOR_OTHER_SEED
+    same_inputs = (old.seed, old.revision) == (new.seed, new.revision)
+    factor = _ERROR_FACTOR_SAME_SEED if same_inputs else _ERROR_FACTOR_OTHER_SEED
     detail = f"its worst error went from {before:.2g} to {after:.2g}{unit}"
     if after >= factor * before:
         yield "less_accurate", "worse", detail, after / before if before else None
@@ -216,7 +225,7 @@ def _accuracy(old: Result, new: Result) -> Iterator[_Difference]:
 
 def _memory(old: Result, new: Result) -> Iterator[_Difference]:
     before, after = old.peak_memory_bytes, new.peak_memory_bytes
-    if not before or not after or abs(after - before) < _NEGLIGIBLE_BYTES:
+    if not before or not after or old.revision != new.revision or abs(after - before) < _NEGLIGIBLE_BYTES:
         return
     detail = f"its peak went from {before >> 20} to {after >> 20} MiB"
     if after >= _MEMORY_FACTOR * before:

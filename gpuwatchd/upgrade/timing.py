@@ -111,7 +111,7 @@ def _run_worker(
         plan.on_case(gpu.id, watch.environment.name, progress)
     turn.on_case = on_case
     attempts = AttemptReader(gpu, watch.environment, plan.seed, machine.classifier)
-    visitor = Visitor(attempts, settings.probes, turn, None)
+    visitor = Visitor(attempts, settings.probes, turn, None, free_bytes=turn.free_bytes.get(gpu.id))
     other_work = OtherWork() if gpu.vendor == "cpu" else None
     visit = visitor.visit(watch.cases, {})
     turn.note_survivors(visitor.survivors)

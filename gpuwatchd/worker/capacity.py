@@ -1,4 +1,4 @@
-"""How much memory there is to spare."""
+"""How much memory there is to spare, and how much of it unattended work may take."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from .device import Device
 # The host's memory is everybody's, and running out of it kills jobs.
 _HOST_SHARE = 0.25
 _GPU_SHARE = 0.9
+_UNATTENDED_BYTES = 2 << 30
+# For the kernels and workspaces that a case has yet to load, and for gaps between torch's blocks.
+_MARGIN_BYTES = 128 << 20
+# The context is taken to be this large where it cannot be measured.
+_USUAL_CONTEXT_BYTES = 768 << 20
 # In cgroup v2 and v1: the folder, its files for the limit and the use, and the statistic of droppable cache.
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -44,3 +49,24 @@ def spare_bytes(device: Device) -> int:
     free = torch.cuda.mem_get_info(0)[0] if hasattr(torch.cuda, "mem_get_info") else properties.total_memory
     spare = int(free * _GPU_SHARE)
     return min(spare, of_host) if getattr(properties, "is_integrated", False) else spare
+
+
+def budget_bytes(device: Device) -> int:
+    """What a case's tensors may take, so that the whole worker stays within 2 GiB of a GPU."""
+    return _UNATTENDED_BYTES - _MARGIN_BYTES - (context_bytes(device) if device.is_gpu else 0)
+
+
+def footprint_bytes(device: Device) -> int | None:
+    """The most that the worker has held of a GPU during this case: tensors, torch's cache and the context."""
+    return torch.cuda.max_memory_reserved(0) + context_bytes(device) if device.is_gpu else None
+
+
+def context_bytes(device: Device) -> int:
+    """What the worker holds beside torch's blocks. It grows as libraries load their kernels."""
+    # An integrated GPU's free memory is the host's, which moves with everything else.
+    shared = getattr(torch.cuda.get_device_properties(0), "is_integrated", False)
+    if device.free_before is None or shared or not hasattr(torch.cuda, "mem_get_info"):
+        return _USUAL_CONTEXT_BYTES
+    free, total = torch.cuda.mem_get_info(0)
+    measured: int = min(device.free_before, total) - free - torch.cuda.memory_reserved(0)
+    return measured if 0 < measured < _UNATTENDED_BYTES else _USUAL_CONTEXT_BYTES

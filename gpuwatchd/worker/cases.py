@@ -6,10 +6,27 @@ from dataclasses import dataclass, field
 from typing import Any, Iterator, Sequence
 
 DTYPE_NAMES = ("fp32", "fp16", "bf16")
+# Only matrix products come in these.
+EXTRA_FORMATS = ("tf32", "fp64", "int8", "fp8")
 ATTENTION_BACKENDS = ("default", "math", "flash", "efficient", "cudnn")
 # Padded sliding-window attention, in which some query rows see no key.
 EMPTY_ROWS = "empty_rows"
+# An additive mask on views into one tensor; and one query on keys that all heads share.
+MASKED_NON_CONTIGUOUS = "masked_non_contiguous"
+MASKED_DECODE = "masked_decode"
+# A masked length of 64 modulo 128, with every score far below zero.
+NEGATIVE_SCORES = "negative_scores"
+CAUSAL_PATTERNS = ("causal", MASKED_NON_CONTIGUOUS, NEGATIVE_SCORES)
+PADDED_PATTERNS = ("padded", "many_short", EMPTY_ROWS, MASKED_NON_CONTIGUOUS, MASKED_DECODE)
 THROUGHPUT = "throughput"
+# Sized like a throughput case, but shorter, and not timed for snapshots.
+SUSTAINED = "sustained"
+CONVOLUTION = "convolution"
+LAYERS = ("layer_norm", "rms_norm", "softmax", "gelu", "embedding", "reduction", CONVOLUTION)
+# The option that has a case go on repeating its kernel for this long, in search of a rare fault.
+REPEAT_SECONDS = "repeat_seconds"
+# Of the quick cases. It rises when their operands, bounds or use of memory change.
+REVISION = 2
 # The option that holds a throughput case to its shape, which is this rung of its ladder.
 RUNG = "rung"
 # The encoder's batch whose padding reaches beyond the sliding window.
@@ -42,6 +59,18 @@ class Case:
         return "script" in self.options or "model" in self.options
 
     @property
+    def is_quick(self) -> bool:
+        return self.probe in QUICK_PROBES and not self.is_site_probe
+
+    @property
+    def is_throughput(self) -> bool:
+        return self.variant == THROUGHPUT
+
+    @property
+    def sizes_itself(self) -> bool:
+        return self.variant in (THROUGHPUT, SUSTAINED)
+
+    @property
     def key(self) -> str:
         # One worker times a case on several rungs.
         rung = f"@{self.options[RUNG]}" if RUNG in self.options else ""
@@ -50,7 +79,7 @@ class Case:
 
 def _gemm(small: bool) -> Iterator[Case]:
     side = 128 if small else 512
-    # k, plus one for the bias, stays within 256: bf16 holds integers exactly up to there.
+    # k stays below 256: bf16 holds integers exactly up to there.
     block = {"m": side, "n": side, "k": 64 if small else 192}
     layouts = {
         "plain": block,
@@ -65,6 +94,10 @@ def _gemm(small: bool) -> Iterator[Case]:
             for layout, shape in layouts.items():
                 yield Case("gemm", f"{operands}_{layout}", dtype, shape)
         yield Case("gemm", THROUGHPUT, dtype, {})
+    for dtype in EXTRA_FORMATS:
+        yield Case("gemm", "exact_plain", dtype, block)
+        yield Case("gemm", "random_plain", dtype, block)
+        yield Case("gemm", SUSTAINED, dtype, {})
 
 
 def _attention(small: bool) -> Iterator[Case]:
@@ -75,13 +108,22 @@ def _attention(small: bool) -> Iterator[Case]:
         long = {"batch": 4, "heads": 4, "tokens": 256, "head_size": 64}
         short = {"batch": 2050, "heads": 12, "tokens": 8, "head_size": 64}
     windowed = {**long, "window": long["tokens"] // 8}
+    odd = {**long, "tokens": long["tokens"] - 7}
     patterns = {
         "causal": long,
         "padded": long,
         "sliding_window": windowed,
-        "non_contiguous": {**long, "tokens": long["tokens"] - 7},
+        "non_contiguous": odd,
         "many_short": short,
         EMPTY_ROWS: windowed,
+        MASKED_NON_CONTIGUOUS: odd,
+        MASKED_DECODE: {
+            "batch": 3,
+            "heads": 4 if small else 16,
+            "tokens": 14,
+            "head_size": 32 if small else 128,
+        },
+        NEGATIVE_SCORES: {**long, "tokens": 64 if small else 192},
     }
     for backend in ATTENTION_BACKENDS:
         for dtype in DTYPE_NAMES:
@@ -106,6 +148,22 @@ def _cross_entropy(small: bool) -> Iterator[Case]:
     for dtype in DTYPE_NAMES:
         yield Case("cross_entropy", "vocab16", dtype, {"batch": 64 if small else 1024, "vocabulary": 16})
         yield Case("cross_entropy", "vocab50257", dtype, {"batch": 6 if small else 64, "vocabulary": 50257})
+
+
+def _layers(small: bool) -> Iterator[Case]:
+    # A batch repeats one sequence. The width is no power of two, so that kernels meet their ragged ends.
+    rows = {"batch": 3, "tokens": 8, "width": 200} if small else {"batch": 32, "tokens": 32, "width": 2056}
+    shapes = {
+        "reduction": {"batch": 3, "tokens": 2, "width": 8200 if small else 500_000},
+        CONVOLUTION: {"batch": 3, "channels": 4, "size": 9}
+        if small
+        else {"batch": 8, "channels": 64, "size": 33},
+    }
+    for dtype in DTYPE_NAMES:
+        for layer in LAYERS:
+            # The first time, MIOpen compiles and tries every kernel that it has for a convolution.
+            slowness = _COMPILE_TIMEOUT_FACTOR if layer == CONVOLUTION else 1
+            yield Case("layers", layer, dtype, shapes.get(layer, rows), timeout_factor=slowness)
 
 
 def _memory(small: bool) -> Iterator[Case]:
@@ -161,7 +219,7 @@ def _multi_gpu(small: bool) -> Iterator[Case]:
         yield Case("multi_gpu", "peer_copy", "int64", {"mib": 32}, timeout_factor=2)
 
 
-_QUICK = {"gemm": _gemm, "attention": _attention, "cross_entropy": _cross_entropy}
+_QUICK = {"gemm": _gemm, "attention": _attention, "cross_entropy": _cross_entropy, "layers": _layers}
 _CASES = {
     **_QUICK,
     "memory": _memory,
@@ -172,6 +230,8 @@ _CASES = {
     "multi_gpu": _multi_gpu,
 }
 QUICK_PROBES = tuple(_QUICK)
+# A site's own probe may have had this name before it was built in, and keeps it.
+LAYERS_PROBE = "layers"
 FULL_PROBES = tuple(_CASES)
 
 

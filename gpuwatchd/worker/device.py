@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import time
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Iterator, Sequence, TypeVar
 
 import torch
 
 from .errors import DeviceError, UnsupportedError
 from .facts import build_vendor
+from .formats import FORMATS
 from .identity import confirm_identity
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_EPS = {"fp32": 2.0**-23, "tf32": 2.0**-10, "fp16": 2.0**-10, "bf16": 2.0**-7}
 _BUILDS = {"cpu": "CPU-only", "amd": "ROCm", "nvidia": "CUDA"}
 _FIRST_CAPABILITY_WITH_BF16 = 8
 _FIRST_RDNA = 10
 # Far above what a few hundred additions lose in fp32, and far below the gap between two integers.
 _RDNA_RESIDUE = 2.0**-6
+# Handing back less would cost more time than it is worth.
+_CACHE_KEPT_BYTES = 128 << 20
 
 T = TypeVar("T")
 
@@ -32,10 +35,13 @@ class Device:
         properties: Any = None,
         confirmed: bool = True,
         addresses: Sequence[str] = (),
+        free_before: int | None = None,
     ) -> None:
         self.is_gpu = vendor != "cpu"
         self.handle = torch.device("cuda:0" if self.is_gpu else "cpu")
-        # The sum of all timed spans.
+        # The bytes that were free before this process opened the GPU, if the driver told.
+        self.free_before = free_before
+        # The sum of all timed spans, and of the comparisons that ran on the device.
         self.busy_seconds = 0.0
         self.is_timing = False
         self.addresses = list(addresses)
@@ -78,6 +84,14 @@ class Device:
         self.busy_seconds += seconds
         return value, seconds
 
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Around work that keeps the device busy, and is no part of any kernel's speed."""
+        start = time.perf_counter()
+        yield
+        self.synchronize()
+        self.busy_seconds += time.perf_counter() - start
+
     def synchronize(self, places: Sequence[torch.device] = ()) -> None:
         for place in places or [self.handle]:
             if place.type == "cuda":
@@ -97,29 +111,42 @@ class Device:
             gc.collect()
             torch.cuda.empty_cache()
 
+    def release_cache(self) -> None:
+        """The same, only if it frees much, and without the slow search for cycles."""
+        if self.is_gpu and torch.cuda.memory_reserved(0) - torch.cuda.memory_allocated(0) > _CACHE_KEPT_BYTES:
+            torch.cuda.empty_cache()
+
     def poison(self, shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> None:
         """Leave NaN in the allocator's next blocks, to expose output that is never written."""
-        blocks = [torch.full(shape, float("nan"), dtype=dtype, device=self.handle) for _ in range(count)]
+        value = float("nan") if dtype.is_floating_point else -1
+        blocks = [torch.full(shape, value, dtype=dtype, device=self.handle) for _ in range(count)]
         del blocks
 
     def eps(self, dtype: str, *, gradient: bool = False) -> float:
         """The relative precision to expect from matrix products in `dtype`."""
-        if dtype == "fp32":
-            if self._fp32_products_as is None:
-                self._fp32_products_as = self._canary()
-            return _EPS[self._fp32_products_as]
         # MI200 flushes fp16 denormals, so torch computes its backward products in bf16.
         if dtype == "fp16" and gradient and self.arch == "gfx90a":
-            return _EPS["bf16"]
-        return _EPS[dtype]
+            return FORMATS["bf16"].eps
+        return FORMATS[self.precision(dtype)].eps
+
+    def precision(self, dtype: str) -> str:
+        """The format in which products of `dtype` are really computed."""
+        if dtype != "fp32":
+            return dtype
+        self._fp32_products_as = self._fp32_products_as or self.fp32_products()
+        return self._fp32_products_as
+
+    def leaves_residue(self, dtype: torch.dtype) -> bool:
+        """RDNA's half-precision dot products lose a last fp32 bit on negative terms."""
+        is_half = dtype in (torch.float16, torch.bfloat16)
+        return is_half and self._vendor == "amd" and self._properties.major >= _FIRST_RDNA
 
     def without_residue(self, product: torch.Tensor) -> torch.Tensor:
         """A product of small integers as exact arithmetic gives it, if the device is sound.
 
-        RDNA's half-precision dot products lose a last fp32 bit on negative terms, so that zero comes out as
-        -1e-7. Only what lies that close to an integer is moved onto it.
+        Only what lies as close to an integer as a residue can is moved onto it.
         """
-        if self._vendor == "amd" and self._properties.major >= _FIRST_RDNA and product.element_size() == 2:
+        if self.leaves_residue(product.dtype):
             values = product.float()
             # Adding zero turns -0.0 into 0.0.
             nearest = values.round() + 0.0
@@ -132,9 +159,9 @@ class Device:
         except Exception:
             return False
 
-    def _canary(self) -> str:
+    def fp32_products(self) -> str:
         """Find which low bits an fp32 product keeps: a variable can force TF32 without torch knowing."""
-        size = 256
+        size = 256 if self.is_gpu else 32
         operand = torch.full((size, size), 1 + 2.0**-9 + 2.0**-13, device=self.handle)
         kept = (operand @ self.put(torch.eye(size))).cpu().median().item()
         # Any other value is a fault, which must not loosen a bound.
@@ -158,7 +185,8 @@ def open_device(target: dict[str, Any]) -> Device:
         raise DeviceError("no_visible_device", f"the worker was pinned to {pinned}, but torch sees {count}")
     properties = [torch.cuda.get_device_properties(index) for index in range(count)]
     confirmed = [confirm_identity(*pair) for pair in zip(properties, targets)]
-    return Device(vendor, properties[0], all(confirmed), [each["pci_address"] for each in targets])
+    addresses = [each["pci_address"] for each in targets]
+    return Device(vendor, properties[0], all(confirmed), addresses, target.get("free_bytes"))
 
 
 def _runtime_device_count() -> int:

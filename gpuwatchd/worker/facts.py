@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import re
 import sys
 from typing import Any
 
@@ -16,6 +17,10 @@ def build_vendor() -> str:
     if getattr(torch.version, "hip", None):
         return "amd"
     return "nvidia" if torch.version.cuda else "cpu"
+
+
+def torch_release() -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
 
 
 def software_facts() -> dict[str, Any]:

@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from .cases import QUICK_PROBES, Case
+from .cases import REVISION, Case
 from .errors import ChildError, DeviceError, UnsupportedError
 from .protocol import Channel
 from .scratch import remove_scratch
@@ -74,7 +74,7 @@ def run_case(case: Case, device: Device, seed: int) -> dict[str, Any]:
     try:
         tracer = _tracer(case, device)
         result = _measure(case, device, seed, tracer)
-        result["device_seconds"] = device.busy_seconds - busy_before
+        result["device_seconds"] = device.busy_seconds - busy_before - result.get("compile_seconds", 0)
     except UnsupportedError as error:
         result = {"outcome": "skipped", "message": str(error)}
     except ChildError as error:
@@ -102,18 +102,24 @@ def _tracer(case: Case, device: Device) -> Tracer | None:
 
 
 def _measure(case: Case, device: Device, seed: int, tracer: Tracer | None) -> dict[str, Any]:
+    from .capacity import footprint_bytes
     from .switches import preferred_blas
 
     device.require(case.dtype)
     module = next((f"site_{kind}" for kind in ("script", "model") if kind in case.options), case.probe)
     probe = importlib.import_module(f".probes.{module}", __package__)
-    # The quick cases are small, and count on finding their poison in the cached blocks.
-    if case.probe not in QUICK_PROBES:
+    if case.is_quick:
+        device.release_cache()
+    else:
         device.release_memory()
     device.reset_peak_memory()
     with preferred_blas(case.options.get("blas"), device), tracer or contextlib.nullcontext():
         result: dict[str, Any] = probe.run(case, device, seed).report()
-    return {**result, "peak_memory_bytes": device.peak_memory_bytes() or None}
+    memory = {
+        "peak_memory_bytes": device.peak_memory_bytes() or None,
+        "peak_footprint_bytes": footprint_bytes(device),
+    }
+    return {**result, **memory, **({"revision": REVISION} if case.is_quick else {})}
 
 
 def _describe(error: Exception) -> dict[str, str]:

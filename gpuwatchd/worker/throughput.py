@@ -6,19 +6,24 @@ import math
 import statistics
 from typing import Callable, NamedTuple
 
-import torch
-
+from .capacity import budget_bytes
 from .cases import RUNG, Case, ladder
-from .checks import Reference
-from .device import Device
+from .checks.repeats import Repeats, Workload
+from .checks.verifier import Verifier
 from .errors import UnsupportedError
 from .measurement import Measurement
 
 _GPU_CALL_SECONDS = 0.02
-_CPU_CALL_SECONDS = 0.004
-_MEMORY_BUDGET_BYTES = 512 << 20
+_CPU_CALL_SECONDS = 0.006
+# The operands and two outputs. It decides the rung, so stored snapshots depend on it.
+_SHAPE_BYTES = 512 << 20
 _WARM_UP_CALLS = 3
-_BATCHES = 5
+_PLACEMENTS = 2
+# Calls are timed in groups this long, so that waiting for the GPU is a small part of each.
+_GROUP_SECONDS = 0.005
+_GPU_GROUP_BYTES = 1 << 30
+# More would leave a CPU's cache, or be handed back to the kernel and faulted in again.
+_CPU_GROUP_BYTES = 1 << 20
 # For a comparison: many short batches, of which the fastest is the one that was least disturbed.
 _RUNG_BATCHES = 12
 _RUNG_SECONDS = 0.06
@@ -26,71 +31,109 @@ _RUNG_SECONDS = 0.06
 _SLOW_CALL_SECONDS = 0.25
 
 
-class Workload(NamedTuple):
-    call: Callable[[], torch.Tensor]
+class Rung(Workload):
+    """A workload that can be timed at several shapes."""
+
     flops: float
-    reference: Callable[[], Reference]
+    # With what one call needs while it runs.
+    operand_bytes: int
+    output_bytes: int
     backend: str | None = None
 
 
-Prepare = Callable[["dict[str, int]"], Workload]
+Prepare = Callable[["dict[str, int]"], Rung]
 
 
-def require_memory(needed_bytes: int) -> None:
-    if needed_bytes > _MEMORY_BUDGET_BYTES:
-        raise UnsupportedError(f"this shape needs more than {_MEMORY_BUDGET_BYTES >> 20} MiB")
+class _Warm(NamedTuple):
+    shape: dict[str, int]
+    rung: Rung
+    repeats: Repeats
+    # Of one call.
+    seconds: float
 
 
-def measure_throughput(case: Case, device: Device, prepare: Prepare, total_seconds: float) -> Measurement:
+def measure_throughput(case: Case, verifier: Verifier, prepare: Prepare, total_seconds: float) -> Measurement:
     if RUNG in case.options:
-        shape, workload = case.shape, prepare(case.shape)
-        seconds = _warm_up(workload, device)
-        batches, total_seconds = _RUNG_BATCHES, _RUNG_SECONDS
+        warm = _warm_up(case.shape, _fitting(prepare(case.shape), verifier), verifier)
+        seconds = _time_for_comparison(warm)
     else:
-        shape, workload, seconds = _climb(case, device, prepare)
-        batches = _BATCHES
-    calls = max(1, round(total_seconds / batches / seconds))
-    reference = workload.reference()
-    times = []
-    output = None
-    for _ in range(max(1, min(batches, int(_SLOW_CALL_SECONDS / seconds)))):
-        # Or the next batch's output needs fresh memory, and the page faults are timed too.
-        del output
-        output, seconds = device.timed(lambda: _repeat(workload.call, calls))
-        times.append(seconds / calls)
-    assert output is not None
-    typical = min(times) if RUNG in case.options else statistics.median(times)
-    return Measurement(typical, workload.flops, [reference.compare(output)], shape, workload.backend)
+        warm = _climb(case, verifier, prepare, total_seconds)
+        seconds = _time_and_verify(warm, verifier, total_seconds)
+    return verifier.measurement(seconds, warm.rung.flops, warm.shape, warm.rung.backend)
 
 
-def _climb(case: Case, device: Device, prepare: Prepare) -> tuple[dict[str, int], Workload, float]:
+def _time_and_verify(warm: _Warm, verifier: Verifier, total_seconds: float) -> float:
+    device, repeats = verifier.device, warm.repeats
+    room = min(budget_bytes(device), _GPU_GROUP_BYTES) - warm.rung.operand_bytes
+    # One more output is held to compare with, and one as the comparison's own memory.
+    held = room // warm.rung.output_bytes - 2 if device.is_gpu else _CPU_GROUP_BYTES // warm.rung.output_bytes
+    calls = max(1, min(held, round(_GROUP_SECONDS / warm.seconds)))
+    began = device.busy_seconds
+    times = [repeats.run(calls)]
+    while verifier.wants_more():
+        times.append(repeats.run(calls))
+    for placement in range(_PLACEMENTS):
+        until = began + total_seconds * (placement + 1) / _PLACEMENTS
+        # A placement takes two calls, which a slow device may not have the time for.
+        if placement and device.busy_seconds + 2 * warm.seconds < until:
+            repeats.start(placement)
+        while device.busy_seconds + warm.seconds < until:
+            times.append(repeats.run(calls))
+    repeats.conclude(order_free_calls=2)
+    return statistics.median(times)
+
+
+def _time_for_comparison(warm: _Warm) -> float:
+    """Only the last output of a batch is checked: holding the others would change what snapshots measure."""
+    calls = max(1, round(_RUNG_SECONDS / _RUNG_BATCHES / warm.seconds))
+    batches = max(1, min(_RUNG_BATCHES, int(_SLOW_CALL_SECONDS / warm.seconds)))
+    seconds = min(warm.repeats.run(unchecked=calls - 1) for _ in range(batches))
+    warm.repeats.conclude()
+    return seconds
+
+
+def _climb(case: Case, verifier: Verifier, prepare: Prepare, total_seconds: float) -> _Warm:
+    """Go straight to the highest rung that is sure to be quick enough: each may cost a compilation."""
+    device = verifier.device
     limit = _GPU_CALL_SECONDS if device.is_gpu else _CPU_CALL_SECONDS
-    shape, *higher = ladder(case.probe, small=not device.is_gpu)
-    workload = prepare(shape)
-    seconds = _warm_up(workload, device)
-    for larger in higher:
-        if seconds * math.prod(larger.values()) / math.prod(shape.values()) > limit:
+    if not case.is_throughput:
+        limit = min(limit, total_seconds / 10)
+    shapes = ladder(case.probe, small=not device.is_gpu)
+    warm = _warm_up(shapes[0], _fitting(prepare(shapes[0]), verifier), verifier)
+    while not verifier.found_wrong:
+        most = math.prod(warm.shape.values()) * limit / warm.seconds
+        higher = [each for each in shapes[shapes.index(warm.shape) + 1 :] if math.prod(each.values()) <= most]
+        rungs = ((shape, prepare(shape)) for shape in reversed(higher))
+        chosen = next((each for each in rungs if not _misfit(each[1], verifier)), None)
+        if chosen is None:
             break
-        try:
-            workload, shape = prepare(larger), larger
-        except UnsupportedError:
-            break
-        seconds = _warm_up(workload, device)
-    return shape, workload, seconds
+        warm.repeats.conclude()
+        verifier.forget_errors()
+        device.release_cache()
+        warm = _warm_up(*chosen, verifier)
+    return warm
 
 
-def _warm_up(workload: Workload, device: Device) -> float:
-    """How long a call takes. The output's block is left poisoned, to expose a kernel that stops writing."""
+def _misfit(rung: Rung, verifier: Verifier) -> str | None:
+    if rung.operand_bytes + 2 * rung.output_bytes > _SHAPE_BYTES:
+        return f"this shape needs more than {_SHAPE_BYTES >> 20} MiB"
+    # Three outputs vote on the usual one, and comparing them takes the room of a fourth.
+    if rung.operand_bytes + 4 * rung.output_bytes > budget_bytes(verifier.device):
+        return "this shape does not fit the memory budget beside the context"
+    return None
+
+
+def _fitting(rung: Rung, verifier: Verifier) -> Rung:
+    if reason := _misfit(rung, verifier):
+        raise UnsupportedError(reason)
+    return rung
+
+
+def _warm_up(shape: dict[str, int], rung: Rung, verifier: Verifier) -> _Warm:
+    repeats = Repeats(rung, verifier)
+    repeats.start(0)
     times: list[float] = []
     while len(times) < _WARM_UP_CALLS and (len(times) < 2 or times[-1] < _SLOW_CALL_SECONDS):
-        output, seconds = device.timed(workload.call)
-        times.append(seconds)
-        output.fill_(math.nan)
-        del output
-    return min(times)
-
-
-def _repeat(call: Callable[[], torch.Tensor], calls: int) -> torch.Tensor:
-    for _ in range(calls - 1):
-        call()
-    return call()
+        times.append(repeats.run())
+    verifier.note_compiling(times)
+    return _Warm(shape, rung, repeats, min(times))

@@ -6,6 +6,7 @@ import zlib
 
 import torch
 
+from .checks.differences import difference
 from .measurement import Comparison
 
 WORD_BYTES = 8
@@ -46,6 +47,8 @@ class Pattern:
         texts = {"expected": f"{should:#018x}", "actual": f"{found:#018x}"}
         mismatch = {"tensor": name, "index": [number * self._length + index], **texts}
         mismatch.update({f"{side}_bits": text for side, text in texts.items()})
+        if spread := difference(actual, expected):
+            mismatch.update(spread.spread(offset=number * self._length))
         return Comparison(name, float(max(count, 1)), 0.0, mismatch)
 
     def _word(self, number: int, index: int) -> int:

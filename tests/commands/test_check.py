@@ -14,23 +14,27 @@ def outcomes(status, probe):
     return {result["outcome"] for result in status["results"] if result["probe"] == probe}
 
 
+QUICK = ("gemm", "attention", "cross_entropy", "layers")
+
+
 def test_a_machine_without_a_gpu_verifies_its_cpu_and_says_so(lab):
     status = lab.check()
     assert (status["exit"], status["schema"], healths(status)) == (0, 1, {"cpu": "healthy"})
     assert "no sign of a GPU" in status["notes"][0]
     passed = [result for result in status["results"] if result["outcome"] == "pass"]
     assert {(result["probe"], result["dtype"]) for result in passed} == {
-        (probe, dtype)
-        for probe in ("gemm", "attention", "cross_entropy")
-        for dtype in ("fp32", "fp16", "bf16")
+        *((probe, dtype) for probe in QUICK for dtype in ("fp32", "fp16", "bf16")),
+        *(("gemm", dtype) for dtype in ("fp64", "int8", "fp8")),
     }
+    products = [result for result in passed if result["probe"] == "gemm"]
+    assert all(result["flops_verified"] == result["flops_executed"] > 0 for result in products)
     assert all(
         r["duration_seconds"] > 0 and r["flops_per_second"] > 0 and r["error_ratio"] < 1 for r in passed
     )
     skipped = {
-        result["case"].partition("-")[0] for result in status["results"] if result["outcome"] == "skipped"
+        result["backend"] or result["dtype"] for result in status["results"] if result["outcome"] == "skipped"
     }
-    assert skipped == {"efficient", "cudnn"}
+    assert skipped == {"efficient", "cudnn", "tf32"}
     assert lab.processes() == []
 
 
@@ -192,7 +196,7 @@ def test_a_torch_that_will_not_import_fails_every_probe(lab, fault, text, outcom
     lab.python.plant("import", fault, text=text)
     status = lab.check()
     assert {key: (result["outcome"], result["cause"]) for key, result in failures(status).items()} == {
-        f"{probe}/startup": (outcome, cause) for probe in ("gemm", "attention", "cross_entropy")
+        f"{probe}/startup": (outcome, cause) for probe in QUICK
     }
     assert (status["exit"], causes(status), lab.processes()) == (1, {cause}, [])
 

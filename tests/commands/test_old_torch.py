@@ -18,7 +18,11 @@ def check_in(lab, peer):
 def test_python_3_8_with_torch_1_10_runs_what_it_has(lab):
     status = check_in(lab, "torch-1.10")
     assert (status["exit"], status["environments"][0]["python"][:4]) == (0, "3.8.")
-    assert {r["probe"] for r in status["results"] if r["outcome"] == "pass"} == {"gemm", "cross_entropy"}
+    assert {r["probe"] for r in status["results"] if r["outcome"] == "pass"} == {
+        "gemm",
+        "cross_entropy",
+        "layers",
+    }
     assert {r["message"] for r in status["results"] if r["probe"] == "attention"} == {
         "torch 1.10.2 has no scaled_dot_product_attention (added in 2.0)"
     }

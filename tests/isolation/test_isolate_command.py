@@ -1,5 +1,6 @@
 """`isolate` as a sysadmin runs it, against faults planted in the workers' interpreter."""
 
+import re
 import subprocess
 import sys
 
@@ -119,3 +120,26 @@ def test_bad_input_gets_one_line(lab, words, complaint):
     done = lab.run("isolate", *words)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (3, "", 1)
     assert complaint in done.stderr
+
+
+def test_a_rare_flip_is_shown_with_its_rate_and_pinned_on_its_card(lab):
+    good, bad = lab.add_amd(), lab.add_amd()
+    lab.python.plant("_log_softmax_backward_data", "flip_bit", every=150, first=2, gpu=bad.uuid)
+    only(lab, "*-fp16", "*-bf16", "vocab50257-*")
+    lab.configure("probes", timeout="8s")
+    found = finding(lab.check("--probe", "cross_entropy", "--gpu", bad.id), "wrong_result")
+    assert found["blame"] == "undetermined"
+    assert found["evidence"][:2] == [
+        "wrong: 1 of 16,384 elements; bit 0; against a repeat of the same call",
+        "rate: 1 of 4 calls",
+    ]
+
+    script = lab.folder / "repro.py"
+    found = lab.json("isolate", "--probe", "cross_entropy", "--reproducer", script)
+    assert (found["exit"], found["verdict"], found["boundaries"]) == (2, "follows_gpu", [])
+    assert found["rate"]["calls"] / found["rate"]["wrong_calls"] == pytest.approx(150, rel=0.25)
+    assert "calls, about 1 in 1" in found["summary"]
+    shown = run_script(lab, script, ROCR_VISIBLE_DEVICES=bad.uuid)
+    wrong, calls = map(int, re.search(r"(\d+) of (\d+) calls were wrong", shown.stderr).groups())
+    assert (3 <= wrong <= 7, calls >= 550) == (True, True)
+    assert run_script(lab, script, ROCR_VISIBLE_DEVICES=good.uuid).stdout == "passed\n"

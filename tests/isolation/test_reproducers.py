@@ -5,7 +5,9 @@ import dataclasses
 import runpy
 import subprocess
 import sys
+from functools import partial
 
+import msgspec
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +16,14 @@ from gpuwatchd.diagnosis.isolation.conclusion import conclude
 from gpuwatchd.diagnosis.isolation.reproducer import reproducer_text, script_for
 from gpuwatchd.diagnosis.isolation.scene import Setup
 from gpuwatchd.model.gpu import CPU
-from gpuwatchd.worker.cases import FULL_PROBES, cases_of, site_case
+from gpuwatchd.model.results import Mismatch
+from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES, cases_of, site_case
+from gpuwatchd.worker.checks import bits
+from gpuwatchd.worker.device import Device
+from gpuwatchd.worker.session import run_case
+from tests.doubles import silicon
 from tests.isolation.scripted import LAB, OLD, A, case_named, gather, result, scene, when
+from tests.probes.test_detection import Replace, Tamper
 
 pytestmark = pytest.mark.slow
 
@@ -51,8 +59,10 @@ def written(folder, case, ending="wrong"):
 
 
 def test_those_of_the_quick_probes_pass_on_a_good_stack(tmp_path, capsys):
-    cases = [case for probe in ("gemm", "attention", "cross_entropy") for case in cases_of(probe, small=True)]
+    cases = [case for probe in QUICK_PROBES for case in cases_of(probe, small=True)]
     cases = [case for case in cases if case.backend in (None, "default", "math") and case.shape]
+    # A CPU has no TF32.
+    cases = [case for case in cases if case.dtype != "tf32"]
     for case in cases:
         smallest = {
             name: 1 if name in ("batch", "tokens", "m") else size for name, size in case.shape.items()
@@ -74,6 +84,13 @@ def test_those_of_the_quick_probes_pass_on_a_good_stack(tmp_path, capsys):
         ("attention/math-causal-fp16", "bmm"),
         ("cross_entropy/vocab50257-bf16", "nll_loss_forward"),
         ("cross_entropy/vocab16-fp32", "nll_loss_backward"),
+        ("gemm/exact_plain-int8", "_int_mm"),
+        ("gemm/sustained-fp8", "_scaled_mm"),
+        ("attention/default-masked_decode-fp16", FUSED),
+        ("attention/default-throughput-bf16", FUSED),
+        ("layers/layer_norm-bf16", "native_layer_norm_backward"),
+        ("layers/embedding-fp16", "embedding_dense_backward"),
+        ("layers/convolution-fp32", "convolution"),
         ("memory/patterns-int64", "bitwise_not_"),
         ("transfer/to_host_pageable-int64", "copy_"),
         ("encoder/default-long_padded-fp32", FUSED),
@@ -95,6 +112,56 @@ def test_it_fails_on_wrong_numbers_and_only_then(tmp_path, capsys, key, operator
     assert capsys.readouterr().out.endswith("passed\n")
     with Corrupting(operator), pytest.raises(SystemExit, match="wrong numbers"):
         runpy.run_path(path)
+
+
+def flip_now_and_then(operator):
+    def flip(output, call):
+        if call % 40 == 1:
+            bits(output)[(0,) * output.dim()] ^= 1
+
+    return Tamper([operator], flip)
+
+
+def stuck_in_dense_sums():
+    def multiply(real, left, right):
+        output = real(left, right)
+        if left.count_nonzero() + right.count_nonzero() > 1.5 * left.numel():
+            silicon.stick(output[32:48, 48:64], 0, 1)
+        return output
+
+    return Replace("matmul", multiply)
+
+
+@pytest.mark.parametrize(
+    ("key", "fault", "method"),
+    [
+        ("gemm/exact_odd-bf16", partial(silicon.ExponentRange, "cpu", (16, 32), 1, 0, 90, 120), "one_term"),
+        ("gemm/exact_bias-fp16", partial(silicon.ExponentRange, "cpu", (16, 32), 0, 0, 12, 15), "one_term"),
+        ("gemm/exact_batched-fp32", partial(silicon.StuckOutputBit, "cpu", (16, 0), 0, 0), "one_term"),
+        ("gemm/exact_plain-fp8", partial(silicon.StuckOperandBit, "cpu", (0, 0), 0, 0, 0), "one_term"),
+        ("gemm/exact_plain-fp64", partial(silicon.StuckOutputBit, "cpu", (0, 0), 0, 0), "one_term"),
+        ("gemm/exact_transposed-fp32", partial(flip_now_and_then, "mm"), "integer_sums"),
+        ("gemm/random_bias-bf16", partial(flip_now_and_then, "addmm"), "repeats"),
+        ("gemm/throughput-fp32", stuck_in_dense_sums, "tiles"),
+        ("attention/flash-padded-fp32", partial(flip_now_and_then, FUSED), "repeats"),
+        ("attention/default-padded-bf16", partial(silicon.WrongHead, 1, 1, 1.003), "equal_terms"),
+        ("attention/default-throughput-fp32", partial(silicon.WrongHead, 0, 1, 1.00002), "tiles"),
+        ("layers/softmax-fp16", partial(flip_now_and_then, "_softmax"), "repeats"),
+    ],
+)
+def test_it_makes_the_check_that_found_a_fault_too_small_for_a_bound(tmp_path, capsys, key, fault, method):
+    setup, device = Setup(CPU, LAB, case_named(key, small=True)), Device()
+    device.precision("fp32")
+    with fault():
+        found = run_case(setup.case, device, 7)
+    assert found["mismatch"]["method"] == method
+    details = {name: found[name] for name in ("shape", "calls", "wrong_calls", "precision")}
+    failure = result(setup, "wrong", mismatch=msgspec.convert(found["mismatch"], Mismatch), **details)
+    (path := tmp_path / "repro.py").write_text(script_for(setup, failure))
+    runpy.run_path(str(path))
+    assert capsys.readouterr().out == "passed\n"
+    with fault(), pytest.raises(SystemExit, match=r"elements of the \w+ differ; \d+ of \d+ calls were wrong"):
+        runpy.run_path(str(path))
 
 
 def test_that_of_a_sites_model(tmp_path):

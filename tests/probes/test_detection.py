@@ -17,6 +17,7 @@ CASES = {case.key: case for probe in QUICK_PROBES for case in cases_of(probe, sm
 PRODUCTS = ("mm", "bmm", "addmm")
 LAYOUTS = ("plain", "transposed", "batched", "bias", "odd")
 PATTERNS = ("causal", "padded", "sliding_window", "non_contiguous", "many_short", "empty_rows")
+PATTERNS += ("masked_non_contiguous", "negative_scores")
 
 
 @pytest.fixture(autouse=True)
@@ -63,8 +64,11 @@ def flip_one_bit(key, seed, repeat, bit, place):
             top = 8 * output.element_size() - 1
             elements[int(place * len(elements))] ^= -(1 << bit) if bit == top else 1 << bit
 
+    # The device's first product only finds out whether TF32 is on.
+    device = Device()
+    device.precision("fp32")
     with Tamper(PRODUCTS, flip):
-        return run(key, seed)
+        return run_case(CASES[key], device, seed)
 
 
 @pytest.mark.slow
@@ -82,19 +86,23 @@ def test_a_flip_of_any_bit_in_any_repeat_is_caught(dtype):
     assert missed == []
 
 
-@pytest.mark.parametrize("value", [-0.0, 1e-45], ids=["sign", "lowest bit"])
-def test_a_flip_in_a_zero_is_caught_in_the_first_repeat(value):
-    def flip(output, call):
-        if call == 0:
-            output[tuple((output == 0).nonzero()[0])] = value
-
-    with Tamper(PRODUCTS, flip):
-        assert run("gemm/exact_plain-fp32")["outcome"] == "wrong_result"
+@pytest.mark.parametrize("key", [key for key in CASES if key.startswith("gemm/exact") and "tf32" not in key])
+def test_no_exact_output_is_zero_whose_sign_depends_on_the_order_of_summation(key):
+    zeros = []
+    with Tamper(
+        (*PRODUCTS, "_int_mm", "_scaled_mm"), lambda output, _: zeros.append(int((output == 0).sum()))
+    ):
+        assert run(key)["outcome"] == "pass"
+    assert len(zeros) >= EXACT_REPEATS
+    assert not any(zeros)
 
 
 def test_a_flip_is_reported_with_its_place_and_bits():
-    mismatch = flip_one_bit("gemm/exact_plain-fp32", seed=5, repeat=11, bit=3, place=130 / 128**2)["mismatch"]
-    assert (mismatch["index"], mismatch["repeat"]) == ([1, 2], 11)
+    result = flip_one_bit("gemm/exact_plain-bf16", seed=5, repeat=11, bit=3, place=130 / 128**2)
+    mismatch = result["mismatch"]
+    assert (mismatch["index"], mismatch["repeat"], mismatch["method"]) == ([1, 2], 11, "one_term")
+    assert (mismatch["wrong_elements"], mismatch["wrong_bits"], mismatch["pattern"]) == (1, [3], "single")
+    assert (result["wrong_calls"], result["calls"]) == (1, 16)
     assert int(mismatch["expected_bits"], 16) ^ int(mismatch["actual_bits"], 16) == 1 << 3
 
 
@@ -109,7 +117,7 @@ def test_an_error_in_every_product_cannot_cancel_itself(layout):
 def test_a_wrong_last_element_of_a_dense_product_is_caught(variant):
     def spoil(output, _):
         if output.dtype == torch.float32:
-            output[-1, -1] += 0.05
+            output[-1, -1] *= 1.05
 
     with Tamper(PRODUCTS, spoil):
         result = run(f"gemm/{variant}-fp32")

@@ -10,11 +10,11 @@ import pytest
 
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.settings import ProbeSettings
-from gpuwatchd.diagnosis.known_flaws import is_known_flaw
+from gpuwatchd.diagnosis.known_flaws import known_flaw_of
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
-from gpuwatchd.model.results import Mismatch
+from gpuwatchd.model.results import Mismatch, Result
 from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.courtesy import Lookout
 from gpuwatchd.probing.worker_run import run_worker
@@ -290,4 +290,6 @@ def test_without_transformers_the_models_are_skipped(lab):
 def test_nan_is_a_known_flaw_only_where_rows_see_no_key(name, changes, torch, known):
     case = replace(SMALL[f"encoder/{name}-fp32"], **changes)
     nan = Mismatch(tensor="hidden_states", index=(0, 0, 0), expected="0.5", actual="nan")
-    assert is_known_flaw(case, case.shape, nan, torch) == known
+    place = {"gpu": "cpu", "environment": "lab", "probe": case.probe, "case": case.name, "shape": case.shape}
+    result = Result(**place, outcome="wrong_result", mismatch=nan, versions={"torch": torch})
+    assert (known_flaw_of(result, case.options) is not None) == known

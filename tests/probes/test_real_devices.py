@@ -36,8 +36,10 @@ def test_only_a_residue_is_removed_from_a_radeons_product(dtype):
 @pytest.mark.parametrize("name", ["exact_plain-fp16", "exact_bias-fp16", "exact_batched-bf16"])
 def test_a_radeons_residue_is_no_wrong_result(name, major, off_by, outcome):
     def leave_residue(output, call):
-        output.sub_(2e-7 * (1 + call))
-        output.view(-1)[7] += off_by * (call == 9)
+        # Only negative terms leave one. This is as large as truncating to the output's dtype makes it.
+        if (output < 0).any():
+            output[output.abs() == 1] *= 1 - torch.finfo(output.dtype).eps / 2
+        output.view(-1)[7] += off_by * (call == 5)
 
     case = next(case for case in cases_of("gemm", small=True) if case.name == name)
     with Tamper(PRODUCTS, leave_residue):
@@ -59,7 +61,10 @@ def test_every_other_product_must_be_exact(vendor, major, dtype):
         ("No available kernel. Aborting execution.", UnsupportedError),
         ("cuDNN Frontend error: [cudnn_frontend] Error: No valid execution plans built.", UnsupportedError),
         ("cuDNN Frontend error: s_kv not a multiple of 64 is not supported below 8.9.6", UnsupportedError),
-        ("cuDNN Frontend error: cudnnFinalize Failed cudnn_status: CUDNN_STATUS_BAD_PARAM", RuntimeError),
+        ("cuDNN Frontend error: cudnnFinalize Failed cudnn_status: CUDNN_STATUS_BAD_PARAM", UnsupportedError),
+        ("cuDNN Frontend error: nvrtc: error: failed to open libnvrtc-builtins.so", UnsupportedError),
+        ("cuDNN Frontend error: cudnnBackendExecute failed: CUDNN_STATUS_EXECUTION_FAILED", RuntimeError),
+        ("Expected mha_graph->execute(handle, variant_pack, workspace).is_good() to be true", RuntimeError),
         ("CUDA error: operation not supported", RuntimeError),
     ],
 )

@@ -8,7 +8,6 @@ from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.rounds.case_list import every_probe, known_probes
 from gpuwatchd.rounds.one_off import check_once, observed_machine, require_evidence_of_torch
-from gpuwatchd.worker.cases import QUICK_PROBES
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -28,5 +27,5 @@ def _probes(arguments: argparse.Namespace, configuration: Configuration) -> list
         if arguments.whole_memory or arguments.level == "full":
             raise UsageError("--no-probes rules out --level full and --whole-memory; drop one of them")
         return []
-    level = every_probe(configuration) if arguments.level == "full" else QUICK_PROBES
+    level = every_probe(configuration) if arguments.level == "full" else configuration.quick_probes
     return known_probes(configuration, [*(arguments.probe or level), *["memory"] * arguments.whole_memory])

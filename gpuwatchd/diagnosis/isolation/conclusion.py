@@ -41,7 +41,7 @@ def conclude(evidence: Evidence, *, stopped: str | None = None, seconds: float =
         blame=verdict.blame,
         summary=f"{sentence[0].upper()}{sentence[1:]}.",
         to_settle=verdict.to_settle,
-        rate=Rate(failures=own.failures, trials=own.runs) if own.runs else None,
+        rate=_rate(evidence),
         smallest_failing=parameters_of(smallest_failing(evidence).case) if own.failures else None,
         boundaries=boundaries,
         operator=operator,
@@ -50,6 +50,12 @@ def conclude(evidence: Evidence, *, stopped: str | None = None, seconds: float =
         stopped=stopped,
         seconds=seconds,
     )
+
+
+def _rate(evidence: Evidence) -> Rate | None:
+    own, (wrong_calls, calls) = evidence.unchanged, evidence.calls
+    counted = {"wrong_calls": wrong_calls, "calls": calls} if calls else {}
+    return Rate(failures=own.failures, trials=own.runs, **counted) if own.runs else None
 
 
 def _size(boundary: Boundary) -> str:

@@ -11,6 +11,8 @@ GPU_FAULTS = ("hsa_exception", "illegal_memory_access", "launch_failure", "blas_
 PASSES_TO_BELIEVE = 4
 # The chance that luck alone spared a witness from an intermittent fault, below which it is believed.
 _LUCK = 0.0005
+# A fault in fewer than one of so many calls is intermittent, even if every trial is long enough to meet it.
+_RARE_CALLS = 20
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,16 @@ class Evidence:
 
     @property
     def intermittent(self) -> bool:
-        return self.unchanged.mixed
+        wrong, calls = self.calls
+        return self.unchanged.mixed or 0 < wrong * _RARE_CALLS < calls
+
+    @property
+    def calls(self) -> tuple[int, int]:
+        """How many of the unchanged case's calls gave wrong numbers, and how many it made."""
+        if self.scene.failure.outcome != "wrong_result":
+            return 0, 0
+        results = [each.result for each in self.of(self.scene.start)]
+        return sum(each.wrong_calls or 0 for each in results), sum(each.calls or 0 for each in results)
 
     def of(self, setup: Setup) -> list[Observation]:
         return [each for each in self.observations if each.step.setup == setup]

@@ -5,10 +5,13 @@ import textwrap
 from pathlib import Path
 from string import Template
 
+from msgspec.structs import replace
+
 from gpuwatchd import __version__
 from gpuwatchd.diagnosis.isolation.boundaries import smallest_failing
 from gpuwatchd.diagnosis.isolation.evidence import Evidence
-from gpuwatchd.diagnosis.isolation.reproducer_bodies import Body, body_for
+from gpuwatchd.diagnosis.isolation.reproducer_bodies import body_for
+from gpuwatchd.diagnosis.isolation.reproducer_body import Body
 from gpuwatchd.diagnosis.isolation.scene import Setup
 from gpuwatchd.diagnosis.isolation.workarounds import TORCH_DTYPES, backend_lines, gpu_variables, pinning
 from gpuwatchd.model.isolation import Isolation
@@ -18,6 +21,7 @@ from gpuwatchd.model.text import printable
 _TEMPLATES = Path(__file__).with_name("templates")
 _STANDARD_MODULES = ("itertools", "os", "subprocess", "sys", "tempfile")
 _WIDTH = 110
+_SIZES_A_LINE = 7
 _MESSAGE_CHARACTERS = 400
 
 
@@ -25,14 +29,16 @@ def reproducer_text(evidence: Evidence, isolation: Isolation) -> str:
     """`isolation` must have reproduced the failure."""
     setup = smallest_failing(evidence)
     failure = next(each.result for each in evidence.of(setup) if evidence.is_the_failure(each.result))
+    if setup == evidence.scene.start and isolation.rate:
+        # The rate of all trials together decides how often the script repeats.
+        failure = replace(failure, calls=isolation.rate.calls, wrong_calls=isolation.rate.wrong_calls)
     code = script_for(setup, failure)
     return f"{_header(setup, failure, isolation)}\n{code}"
 
 
 def script_for(setup: Setup, failure: Result) -> str:
     body = body_for(setup, failure)
-    names = (*(() if body.tolerance is None else ("check",)), *body.templates)
-    steps = [_filled(name, body) for name in names]
+    steps = [_filled(name, body) for name in body.templates]
     code = "\n\n\n".join([_preamble(setup, failure, body), *steps]) + '\nprint("passed")\n'
     standard = "".join(f"import {name}\n" for name in _STANDARD_MODULES if re.search(rf"\b{name}\.", code))
     libraries = "import torch\n" + "import transformers\n" * ("transformers." in code)
@@ -43,17 +49,22 @@ def _filled(name: str, body: Body) -> str:
     lines = (_TEMPLATES / f"{name}.txt").read_text("utf-8").splitlines()
     # A blank that is left empty takes its line with it.
     kept = [line for line in lines if not (line.startswith("$") and not body.blanks[line[1:]])]
-    return Template("\n".join(kept)).substitute(body.blanks)
+    code = Template("\n".join(kept)).substitute(body.blanks)
+    return re.sub(r"(?<=\S)\n(?=def )", "\n\n\n", code)
 
 
 def _preamble(setup: Setup, failure: Result, body: Body) -> str:
     case = setup.case
     lines = [f'DEVICE = "{"cpu" if setup.gpu.vendor == "cpu" else "cuda"}"']
+    lines += body.settings
     if body.tolerance is not None:
-        lines += [f"DTYPE = {TORCH_DTYPES[case.dtype]}", f"TOLERANCE = {body.tolerance!r}"]
+        lines += [] if body.settings else [f"DTYPE = {TORCH_DTYPES[case.dtype]}"]
+        lines.append(f"TOLERANCE = {body.tolerance!r}")
     sizes = {name: value for name, value in body.constants.items() if type(value) is int}
-    if sizes:
-        lines.append(f"{', '.join(sizes)} = {', '.join(map(str, sizes.values()))}")
+    for names in (
+        list(sizes)[start : start + _SIZES_A_LINE] for start in range(0, len(sizes), _SIZES_A_LINE)
+    ):
+        lines.append(f"{', '.join(names)} = {', '.join(str(sizes[name]) for name in names)}")
     lines += (_assignment(name, value) for name, value in body.constants.items() if name not in sizes)
     lines += [f"SEED = {body.seed(failure.seed)}", "", "torch.manual_seed(SEED)"]
     return "\n".join([*lines, *backend_lines(case.backend, failure.versions.get("torch", ""))])
@@ -80,7 +91,7 @@ def _header(setup: Setup, failure: Result, isolation: Isolation) -> str:
         f"Finding: {isolation.summary}",
         *(
             ["It fails only now and then, so run it in a loop."]
-            if rate and rate.failures < rate.trials
+            if rate and rate.failures < rate.trials and not rate.wrong_calls
             else []
         ),
     ]

@@ -12,11 +12,10 @@ _OTHER_CARDS = 3
 # Tracing replays each operator on the host, and must not pass for a hang.
 _TRACE_SLOWDOWN = 3
 _BLAS_LIBRARIES = ("cublas", "cublaslt")
-_KERNEL_PROBES = ("gemm", "attention", "cross_entropy")
 
 
 def is_model(case: Case) -> bool:
-    return case.probe not in _KERNEL_PROBES and {"batch", "tokens"} <= case.shape.keys()
+    return not case.is_quick and {"batch", "tokens"} <= case.shape.keys()
 
 
 def again(scene: Scene) -> Step:
@@ -42,7 +41,7 @@ def witnesses(scene: Scene) -> list[Step]:
 
 def variations(scene: Scene) -> list[Step]:
     start = scene.start
-    if scene.fails_to_start or not (start.case.probe in _KERNEL_PROBES or is_model(start.case)):
+    if scene.fails_to_start or not (start.case.is_quick or is_model(start.case)):
         return []
     changes = _changes(start.case, on_gpu=start.gpu.vendor != "cpu")
     return [Step(factor, words, start.with_case(case)) for factor, words, case in changes]
@@ -86,7 +85,7 @@ def _changes(case: Case, *, on_gpu: bool) -> Iterator[tuple[Factor, str, Case]]:
         for backend in (*(["eager"] if model else []), *ATTENTION_BACKENDS):
             if backend != (case.backend or "default"):
                 yield "backend", f"{backend} attention", replace(case, backend=backend)
-    if on_gpu and case.probe != "cross_entropy":
+    if on_gpu and (model or case.probe in ("gemm", "attention")):
         for library in _BLAS_LIBRARIES:
             yield "blas", f"BLAS backend {library}", _with_option(case, "blas", library)
     for dtype in DTYPE_NAMES:

@@ -7,8 +7,11 @@ from gpuwatchd.diagnosis.isolation.boundaries import narrowed_axes
 from gpuwatchd.diagnosis.isolation.evidence import Evidence
 from gpuwatchd.diagnosis.isolation.scene import Step
 from gpuwatchd.diagnosis.isolation.search import PASSES_TO_ACCUSE_A_GPU
+from gpuwatchd.diagnosis.mismatches import describe_rate
 from gpuwatchd.model.findings import Blame
 from gpuwatchd.model.isolation import Factor, VerdictKind
+
+_CALLS_WORTH_A_LIMIT = 300
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,10 @@ def _judge_trials(evidence: Evidence) -> Verdict:
         return _not_reproduced(evidence)
     testimony = _Testimony(evidence)
     verdict = testimony.verdict() or _follows_kernel(evidence, testimony)
-    if own.mixed:
+    if evidence.intermittent:
+        wrong_calls, calls = evidence.calls
         rate = f"it is intermittent, in {own.failures} of {own.runs} trials"
+        rate += f" ({describe_rate(wrong_calls, calls)})" if wrong_calls else ""
         if verdict and verdict.blame != "undetermined":
             return replace(verdict, reason=f"{rate}, and {verdict.reason}")
         to_settle = "Run isolate again while an identical GPU is idle, and watch whether the rate grows."
@@ -49,6 +54,9 @@ def _not_reproduced(evidence: Evidence) -> Verdict:
     own = evidence.unchanged
     if own.passes:
         reason = f"it did not come back in {own.passes} fresh worker{'s' * (own.passes > 1)}"
+        if (calls := evidence.calls[1]) >= _CALLS_WORTH_A_LIMIT:
+            # The rule of three: anything more frequent would have shown 19 times in 20.
+            reason += f" and {calls:,} calls, so it strikes fewer than 1 in {calls // 3:,}"
         to_settle = "It is rare or gone. Run `gpuwatchd check`, and isolate again if it returns."
         return Verdict("not_reproduced", "undetermined", reason, to_settle)
     if own.others:

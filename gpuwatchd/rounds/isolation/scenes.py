@@ -16,7 +16,11 @@ from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.rounds.case_list import cases_for, every_probe, runs_in
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.store.history import EventFilter
-from gpuwatchd.worker.cases import COMPILE, THROUGHPUT, Case
+from gpuwatchd.worker.cases import COMPILE, REPEAT_SECONDS, SUSTAINED, THROUGHPUT, Case
+
+_REPEAT_SECONDS = 3.0
+# An exact case has this many calls, so a fault that is steady for some operands shows in at least one.
+_STEADY_CALLS = 16
 
 
 def probe_failures(machine: Machine, *, with_notices: bool = False) -> list[Condition]:
@@ -57,10 +61,14 @@ def scene_of(
     gpu = next((each for each in gpus if each.id == condition.gpu), None)
     environment = next(each for each in environments if each.name == condition.environment)
     # A throughput case picks its own size, which leaves nothing to bisect.
-    for key in sorted(keys, key=lambda key: THROUGHPUT in key):
+    for key in sorted(keys, key=lambda key: THROUGHPUT in key or SUSTAINED in key):
         if gpu and (case := _case_named(machine, gpu, environment, key)):
             failure = _stored_result(machine, condition, key) or _implied_result(condition, key)
             shape = {name: failure.shape.get(name, size) for name, size in case.shape.items()}
+            if case.is_quick and _may_be_rare(failure):
+                # Well within the deadline, or a long trial would pass for a hang.
+                seconds = min(_REPEAT_SECONDS, machine.configuration.settings.probes.timeout / 4)
+                case = dataclasses.replace(case, options={**case.options, REPEAT_SECONDS: seconds})
             peers = _peers(gpu, gpus) if case.probe == MULTI_GPU else ()
             return Scene(
                 start=Setup(gpu, environment, dataclasses.replace(case, shape=shape), peers),
@@ -79,6 +87,11 @@ def every_case(configuration: Configuration, probe: str, gpu: Gpu) -> list[Case]
     small = gpu.vendor == "cpu"
     on_request = cases_for(configuration, probe, small=small, whole_memory=True) if probe == "memory" else []
     return [*cases_for(configuration, probe, small=small), *on_request]
+
+
+def _may_be_rare(failure: Result) -> bool:
+    steady = failure.repeated and _STEADY_CALLS * (failure.wrong_calls or 1) >= (failure.calls or 1)
+    return failure.outcome == "wrong_result" and not steady
 
 
 def _case_named(machine: Machine, gpu: Gpu, environment: Environment, key: str) -> Case | None:

@@ -117,6 +117,7 @@ class Trials:
             peers=setup.peers,
             cases=[setup.case],
             seed=seed,
+            free_bytes=turn.free_bytes.get(setup.gpu.id),
         )
         self._weigh(step, reader, run, turn, time.monotonic() - started)
 

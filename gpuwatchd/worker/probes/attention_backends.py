@@ -20,6 +20,9 @@ _DECLINED = re.compile(
     r"|cuDNN Frontend error: .*\b(not supported|unsupported|only supported)",
     re.IGNORECASE,
 )
+# torch words every step of building a graph this way, whatever went wrong. Running one is another matter.
+_NO_CUDNN_GRAPH = re.compile(r"cuDNN Frontend error|cudnnFinalize")
+_CUDNN_GRAPH_RAN = re.compile(r"STATUS_EXECUTION_FAILED|cudnnBackendExecute|CUDA error")
 
 
 @contextlib.contextmanager
@@ -40,7 +43,9 @@ def only_backend(backend: str | None) -> Iterator[None]:
             warnings.simplefilter("ignore", UserWarning)
             yield
     except RuntimeError as error:
-        if _DECLINED.search(str(error)):
+        text = str(error)
+        no_graph = backend == "cudnn" and _NO_CUDNN_GRAPH.search(text) and not _CUDNN_GRAPH_RAN.search(text)
+        if no_graph or _DECLINED.search(text):
             raise declined(backend) from error
         raise
     finally:

@@ -1,165 +1,212 @@
-"""Matrix products: exact ones checked bit for bit, random ones within a bound, and throughput."""
+"""Matrix products: exact ones against their known value, and dense ones against each other and a bound."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
-from functools import partial
-from typing import Callable, NamedTuple
+from functools import cached_property, partial
+from typing import Callable
 
 import torch
 
-from ..cases import THROUGHPUT, Case
-from ..checks import Reference, bad_element, bits, first_true, largest, scrub, to_host
-from ..device import DTYPES, Device
+from ..cases import RUNG, SUSTAINED, THROUGHPUT, Case
+from ..checks import Reference, bits
+from ..checks.differences import Difference
+from ..checks.repeats import Kernel, verify
+from ..checks.tiles import rolled, tiled
+from ..checks.verifier import Verifier
+from ..device import Device
+from ..facts import torch_release
+from ..formats import FORMATS
 from ..inputs import Inputs
-from ..measurement import Comparison, Measurement
-from ..throughput import Workload, measure_throughput, require_memory
+from ..measurement import INTEGER_SUMS, ONE_TERM, Measurement
+from ..throughput import Rung, measure_throughput
+from . import gemm_operands
+from .gemm_formats import Multiply, operand_dtype, products_in, require_shape
+from .gemm_operands import Operands
 
+# Half of them are integer sums, and half one-term products.
 EXACT_REPEATS = 16
-# The largest sum of |a||b| that stays exact in any order of summation. For fp32 that includes under TF32.
-_EXACT_SUM = {"fp32": 2048, "fp16": 2048, "bf16": 256}
-_FP32_EPS = 2.0**-23
-_GPU_THROUGHPUT_SECONDS = 0.15
-_CPU_THROUGHPUT_SECONDS = 0.05
-
-
-class _Operands(NamedTuple):
-    left: torch.Tensor
-    right: torch.Tensor
-    bias: torch.Tensor | None = None
-
-    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> _Operands:
-        return _Operands(
-            change(self.left), change(self.right), None if self.bias is None else change(self.bias)
-        )
-
-    def multiply(self) -> torch.Tensor:
-        if self.bias is None:
-            return torch.matmul(self.left, self.right)
-        return torch.addmm(self.bias, self.left, self.right)
-
-    @property
-    def output_shape(self) -> tuple[int, ...]:
-        return (*self.left.shape[:-1], self.right.shape[-1])
-
-    @property
-    def flops(self) -> float:
-        return 2.0 * self.left.numel() * self.right.shape[-1]
+_CALLS_ON_OPERANDS_WHEN_REPEATING = 64
+_GPU_SECONDS = {THROUGHPUT: 0.15, SUSTAINED: 0.05}
+_CPU_SECONDS = {THROUGHPUT: 0.1, SUSTAINED: 0.02}
+# The rows and columns that large operands repeat. A CPU's reference is computed without a product, slowly.
+_GPU_BAND = 128
+_CPU_BAND = 32
+# Prime, so that a kernel which confuses its tiles does not find the same values there.
+_EXACT_BAND = 127
+_CPU_ADDS_IN_FP32_SINCE = (2, 2)
+# What a library may make of fp32 operands, each coarser than the one before.
+_FP32_PRECISIONS = ("fp32", "tf32", "bf16")
 
 
 def run(case: Case, device: Device, seed: int) -> Measurement:
-    inputs = Inputs(seed, case.key, DTYPES[case.dtype])
-    if case.variant == THROUGHPUT:
-        seconds = _GPU_THROUGHPUT_SECONDS if device.is_gpu else _CPU_THROUGHPUT_SECONDS
-        return measure_throughput(case, device, partial(_tiled_square, case, device, inputs), seconds)
-    if case.variant.startswith("exact"):
-        return _exact(case, device, inputs)
-    return _random(case, device, inputs)
+    verifier = Verifier(case, device)
+    with products_in(case.dtype, device) as multiply:
+        product_of = partial(_Product, case, device, seed, multiply)
+        if case.sizes_itself:
+            seconds = (_GPU_SECONDS if device.is_gpu else _CPU_SECONDS)[case.variant]
+            return measure_throughput(case, verifier, product_of, seconds)
+        product = product_of(case.shape)
+        device.poison(product.output_shape, product.output_dtype)
+        exact = case.variant.startswith("exact")
+        seconds = _check_exactly(product, verifier) if exact else verify(product, verifier, calls=3)
+        return verifier.measurement(seconds, product.flops)
 
 
-def _draw_operands(case: Case, draw: Callable[..., torch.Tensor]) -> _Operands:
-    m, n, k = (case.shape[side] for side in "mnk")
-    if case.variant.endswith("transposed"):
-        return _Operands(draw(k, m).t(), draw(n, k).t())
-    if case.variant.endswith("batched"):
-        return _Operands(draw(case.shape["batch"], m, k), draw(case.shape["batch"], k, n))
-    if case.variant.endswith("bias"):
-        # Laid out as in a Linear layer.
-        return _Operands(draw(m, k), draw(n, k).t(), draw(n))
-    return _Operands(draw(m, k), draw(k, n))
+def _check_exactly(product: _Product, verifier: Verifier) -> float:
+    times = product.check_integer_sums(verifier, EXACT_REPEATS // 2)
+    verifier.note_compiling(times)
+    product.check_order_free(verifier, EXACT_REPEATS // 2)
+    turns = itertools.count()
+    while verifier.wants_more():
+        product.check_one_term(verifier, next(turns), _CALLS_ON_OPERANDS_WHEN_REPEATING)
+        product.check_integer_sums(verifier, _CALLS_ON_OPERANDS_WHEN_REPEATING // 2)
+    return statistics.median(times)
 
 
-def _multiply_once(operands: _Operands, device: Device) -> tuple[torch.Tensor, float]:
-    device.poison(operands.output_shape, operands.left.dtype)
-    return device.timed(operands.multiply)
+class _Product(Rung):
+    """A case's product at one shape, in the case's layout."""
 
+    has_order_free_operands = True
+    # Split-K may round each partial sum to the output's precision.
+    reordering_error = 1.0
 
-def _multiply_exactly(operands: _Operands, device: Device) -> tuple[torch.Tensor, float]:
-    output, seconds = _multiply_once(operands, device)
-    return device.without_residue(output), seconds
+    def __init__(
+        self, case: Case, device: Device, seed: int, multiply: Multiply, shape: dict[str, int]
+    ) -> None:
+        require_shape(case.dtype, shape)
+        self._case, self._device, self._multiply = case, device, multiply
+        self._inputs = Inputs(seed, case.key, torch.float64)
+        self._format = FORMATS[case.dtype]
+        self._dtype = operand_dtype(case.dtype, device)
+        self._precision = device.precision(case.dtype)
+        self._layout = case.variant.rpartition("_")[2]
+        self._batch = (shape["batch"],) if self._layout == "batched" else ()
+        self._m, self._n, self._k = m, n, k = shape["m"], shape["n"], shape["k"]
+        self.output_shape = (*self._batch, m, n)
+        self.output_dtype = getattr(torch, self._format.output)
+        self.flops = 2.0 * math.prod(self.output_shape) * k
+        self.operand_bytes = (m + n) * k * torch.empty((), dtype=self._dtype).element_size()
+        self.output_bytes = m * n * torch.empty((), dtype=self.output_dtype).element_size()
 
+    def kernel(self, placement: int) -> Kernel:
+        (left, right, bias), reference = self._dense
+        # Odd and unequal, so that a row or column meets another lane of its tile.
+        down, across = 11 * placement, 5 * placement
+        call = self._call(Operands(rolled(left, [down]), rolled(right, [0, across]), bias))
+        return Kernel(lambda: [call()], [reference], self.flops, shifts=(down, across))
 
-def _exact(case: Case, device: Device, inputs: Inputs) -> Measurement:
-    magnitude = int(math.sqrt(_EXACT_SUM[case.dtype] / (case.shape["k"] + 1)))
-    host = _draw_operands(case, partial(inputs.nonzero_integers, largest=magnitude))
-    operands = host.map(device.put)
-    first, seconds = _multiply_exactly(operands, device)
-    times = [seconds]
-    comparison = _verify_exactly(first, host.map(to_host), inputs)
-    while len(times) < EXACT_REPEATS and not comparison.mismatch:
-        output, seconds = _multiply_exactly(operands, device)
-        if not torch.equal(bits(output), bits(first)):
-            index = first_true((bits(output) != bits(first)).cpu())
-            comparison = _inexact(output, index, first[index].item(), repeat=len(times))
-        times.append(seconds)
-        scrub(output)
-    scrub(first)
-    return Measurement(statistics.median(times), host.flops, [comparison])
+    def cancelling(self) -> Kernel:
+        call = self._call(gemm_operands.cancelling(self._inputs, self._format, *self._exact_sizes))
+        return Kernel(lambda: [call()], [], self.flops)
 
+    def check_order_free(self, verifier: Verifier, calls: int) -> None:
+        for turn in range(calls):
+            self.check_one_term(verifier, turn)
 
-def _verify_exactly(output: torch.Tensor, host: _Operands, inputs: Inputs) -> Comparison:
-    """Freivalds' check, without any matrix product: a fault in that operator cannot cancel itself."""
-    values = to_host(output)
-    # All positive, so that one wrong element always changes its row's sum.
-    weights = inputs.indices(values.shape[-1], below=1 << 20).double() + 1
-    bias = torch.zeros_like(weights) if host.bias is None else host.bias
-    expected_sums = (host.left * (host.right * weights).sum(-1).unsqueeze(-2)).sum(-1) + (
-        bias * weights
-    ).sum()
-    # Between integers every sum is exact in float64. A fraction could be small enough to round away.
-    bad_rows = ((values * weights).sum(-1) != expected_sums) | (values != values.round()).any(-1)
-    if not bad_rows.any():
-        return Comparison("output", 0.0, 0.0)
-    row = first_true(bad_rows)
-    expected_row = (host.left[row].unsqueeze(-1) * host.right[row[:-1]]).sum(0) + bias
-    column = first_true(values[row] != expected_row)
-    return _inexact(output, row + column, expected_row[column].item(), repeat=0)
+    def check_integer_sums(self, verifier: Verifier, calls: int) -> list[float]:
+        bias = self._layout == "bias"
+        operands = gemm_operands.integer_sums(self._inputs, self._format, *self._exact_sizes, bias=bias)
+        tile = self._output_tile(operands.product(on_suspect=not self._device.is_gpu))
+        call, device = self._call(operands), self._device
+        return verifier.check_exact(
+            call, tile, self.flops, INTEGER_SUMS, calls=calls, tidy=device.without_residue
+        )
 
+    def check_one_term(self, verifier: Verifier, turn: int, calls: int = 1) -> None:
+        """The values are on the left in even turns, and on the right in odd ones."""
+        precision = self._precision
+        rows, k, columns = self._exact_sizes[:: -1 if turn % 2 else 1]
+        # A Radeon's residue comes from negative terms.
+        signed = not self._device.leaves_residue(self.output_dtype)
+        operands, expected = gemm_operands.one_term(
+            self._inputs, FORMATS[precision], rows, k, columns, whole_range=turn < 2, signed=signed
+        )
+        if turn % 2:
+            operands, expected = Operands(operands.right.t(), operands.left.t()), expected.t()
+        tile = self._output_tile(expected)
+        verifier.coverage.precision = precision
+        verifier.check_exact(
+            self._call(operands), tile, self.flops, ONE_TERM, calls=calls, excuse=self._lower_precision
+        )
+        if self._precision != precision:
+            self.check_one_term(verifier, turn, calls)
 
-def _inexact(output: torch.Tensor, index: tuple[int, ...], expected: float, repeat: int) -> Comparison:
-    mismatch = {**bad_element("output", output, index, expected), "repeat": repeat}
-    return Comparison("output", abs(output[index].item() - expected), 0.0, mismatch)
+    def _lower_precision(self, found: Difference) -> bool:
+        """A library may choose TF32 shape by shape. That changes nearly every value, by a little."""
+        coarser = self._case.dtype == "fp32" and self._precision != _FP32_PRECISIONS[-1]
+        if not (coarser and found.share > 0.85 and found.relative_size < FORMATS["bf16"].eps):
+            return False
+        self._precision = _FP32_PRECISIONS[_FP32_PRECISIONS.index(self._precision) + 1]
+        return True
 
+    @property
+    def _exact_sizes(self) -> tuple[int, int, int]:
+        # The ladders' sizes are powers of two, and a band that divides them is compared faster.
+        band = self._band if self._case.sizes_itself else _EXACT_BAND
+        return min(self._m, band), self._k, min(self._n, band)
 
-def _reference(host: _Operands, case: Case, device: Device) -> Reference:
-    values = host.map(to_host).multiply()
-    # Here the plain formula is the operator under test, so its error is modelled instead:
-    # k roundings of an fp32 accumulator add up like a random walk.
-    typical = math.sqrt(host.left.shape[-1])
-    plain_error = _FP32_EPS * typical / 4 * max(largest(values), typical)
-    return Reference(
-        "output",
-        values,
-        eps=device.eps(case.dtype),
-        plain_error=plain_error,
-        gpu=device.is_gpu,
-        least_scale=typical,
-    )
+    @property
+    def _band(self) -> int:
+        return _GPU_BAND if self._device.is_gpu else _CPU_BAND
 
+    @cached_property
+    def _dense(self) -> tuple[Operands, Reference]:
+        inputs, format, k = self._inputs, self._format, self._k
+        rows, _, columns = self._exact_sizes if self._case.sizes_itself else (self._m, k, self._n)
+        integers = not self._dtype.is_floating_point
+        draw = partial(inputs.integers, lowest=-128, highest=127) if integers else inputs.normal
+        left, right = draw(*self._batch, rows, k), draw(*self._batch, k, columns)
+        operands = Operands(left, right, draw(columns) if self._layout == "bias" else None)
+        # A GPU's speed depends on its data, and stored snapshots were timed on plain normal values.
+        spread = 0 if RUNG in self._case.options else format.spread
+        operands, units = gemm_operands.spread_out(inputs, operands, spread)
+        operands = Operands(*(self._held_exactly(each) for each in operands if each is not None))
+        values = operands.product(on_suspect=not self._device.is_gpu) / units
+        # Here the plain formula is the operator under test, so its error is modelled instead:
+        # k roundings of the accumulator add up like a random walk.
+        adds_in_half = not self._device.is_gpu and torch_release() < _CPU_ADDS_IN_FP32_SINCE
+        accumulator_eps = format.eps if adds_in_half else min(format.eps, FORMATS["fp32"].eps)
+        return operands, Reference(
+            "output",
+            values,
+            eps=self._device.eps(self._case.dtype),
+            plain_error=accumulator_eps * math.sqrt(k) / 4,
+            gpu=self._device.is_gpu and not integers,
+            least_scale=math.sqrt(k),
+            by_row=True,
+            units=units,
+        )
 
-def _random(case: Case, device: Device, inputs: Inputs) -> Measurement:
-    host = _draw_operands(case, inputs.normal)
-    reference = _reference(host, case, device)
-    operands = host.map(device.put)
-    comparisons = []
-    # The first call loads the kernel, so the second one's time is reported.
-    for _ in range(2):
-        output, seconds = _multiply_once(operands, device)
-        comparisons.append(reference.compare(output))
-        scrub(output)
-    return Measurement(seconds, host.flops, comparisons)
+    def _held_exactly(self, values: torch.Tensor) -> torch.Tensor:
+        """Rounded to the format, and without denormals, which some devices flush and some do not."""
+        rounded = values.to(self._dtype).double()
+        if not self._dtype.is_floating_point:
+            return rounded
+        return rounded.masked_fill_(rounded.abs() < 2.0 ** self._format.exponents[0], 0)
 
+    def _output_tile(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.output_dtype).reshape(*[1] * len(self._batch), *values.shape)
 
-def _tiled_square(case: Case, device: Device, inputs: Inputs, shape: dict[str, int]) -> Workload:
-    """Dense operands that repeat a band of rows and one of columns, so that the reference stays small."""
-    size = shape["m"]
-    # Two operands, the output, and room for checking it.
-    require_memory(4 * size * size * torch.finfo(DTYPES[case.dtype]).bits // 8)
-    band = min(size, 128)
-    host = _Operands(inputs.normal(band, size), inputs.normal(size, band))
-    tiles = size // band
-    left, right = device.put(host.left).repeat(tiles, 1), device.put(host.right).repeat(1, tiles)
-    return Workload(
-        partial(torch.matmul, left, right), 2.0 * size**3, partial(_reference, host, case, device)
-    )
+    def _call(self, operands: Operands) -> Callable[[], torch.Tensor]:
+        left = self._on_device(operands.left, self._m, self._k, transposed=self._layout == "transposed")
+        # As in a Linear layer, which is also the one layout that every library takes for 8 bits.
+        as_weights = self._layout in ("transposed", "bias") or self._format.is_8_bit
+        right = self._on_device(operands.right, self._k, self._n, transposed=as_weights)
+        if self._layout != "bias":
+            return partial(self._multiply, left, right)
+        bias = torch.zeros(1) if operands.bias is None else operands.bias
+        return partial(torch.addmm, self._on_device(bias[None], 1, self._n)[0], left, right)
+
+    def _on_device(
+        self, tile: torch.Tensor, rows: int, columns: int, transposed: bool = False
+    ) -> torch.Tensor:
+        if transposed:
+            return self._on_device(tile.t(), columns, rows).t()
+        if self._batch and tile.dim() == 2:
+            tile = tile[None]
+        # As integers, because torch has few operators for fp8.
+        stored = self._device.put(bits(tile.to(self._dtype).contiguous()))
+        return tiled(stored, (*self._batch, rows, columns)).view(self._dtype)

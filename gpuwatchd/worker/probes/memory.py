@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from ..capacity import spare_bytes
+from ..capacity import budget_bytes, spare_bytes
 from ..cases import Case
 from ..device import Device
 from ..errors import UnsupportedError
@@ -24,7 +24,9 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|NVML_SUCCESS == r INTERNAL ASSERT FA
 
 def run(case: Case, device: Device, seed: int) -> Measurement:
     block_mib = _GPU_BLOCK_MIB if device.is_gpu else _CPU_BLOCK_MIB
-    spare_mib = (spare_bytes(device) >> 20) - _WORKING_BLOCKS * block_mib
+    # Only the case without a size, which runs on request, may take more than the budget.
+    room = min(spare_bytes(device), budget_bytes(device)) if case.shape else spare_bytes(device)
+    spare_mib = (room >> 20) - _WORKING_BLOCKS * block_mib
     if spare_mib < block_mib:
         raise UnsupportedError("too little memory is free to test any")
     wanted_mib = case.shape.get("mib", spare_mib if device.is_gpu else _MOST_ON_A_CPU_MIB)

@@ -10,7 +10,7 @@ import torch
 
 from ..capacity import host_available_bytes, spare_bytes
 from ..cases import Case
-from ..checks import Reference, largest, to_host, worst_error
+from ..checks import Reference, largest, relative_error, to_host
 from ..device import DTYPES, Device
 from ..errors import UnsupportedError
 from ..measurement import Measurement
@@ -107,5 +107,5 @@ def _reference(model: Any, texts: Texts, case: Case, device: Device) -> Referenc
         raise UnsupportedError(f"{case.options['model']} overflows in {case.dtype} on the host too")
     eps = device.eps(case.dtype)
     # Under TF32 the device's roundings are that much coarser than the host's.
-    plain_error = worst_error(plain, values) * eps / torch.finfo(DTYPES[case.dtype]).eps
+    plain_error = relative_error(plain, values) * eps / torch.finfo(DTYPES[case.dtype]).eps
     return Reference("output", values, eps=eps, plain_error=plain_error, gpu=device.is_gpu, from_host=True)

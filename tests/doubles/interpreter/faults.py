@@ -5,6 +5,7 @@ do       a function of this module
 dtype    only when the first operand has this one
 above    only when the first operand's first dimension is larger than this
 gpu      only under this visibility mask
+every    only in one of so many calls, counted across workers; with `first`, starting at that call
 times    only this often, counted across workers
 text     what it prints or raises
 """
@@ -83,6 +84,10 @@ def scale(fault, output):
     output.mul_(fault["by"])
 
 
+def nan(fault, output):
+    output.fill_(float("nan"))
+
+
 class Injector:
     def __init__(self, faults, plan_path):
         mask = os.environ.get("ROCR_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -120,6 +125,11 @@ class Injector:
         Faulty().__enter__()
 
     def _due(self, fault):
+        if "every" in fault:
+            with open(f"{self._plan_path}.calls-{fault['id']}", "a") as calls:
+                calls.write("x")
+                if calls.tell() % fault["every"] != fault.get("first", 0):
+                    return False
         with open(f"{self._plan_path}.fired-{fault['id']}", "a") as tally:
             due = tally.tell() < fault.get("times", float("inf"))
             tally.write("x" * due)

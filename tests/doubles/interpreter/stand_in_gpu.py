@@ -6,8 +6,8 @@ raises as it does on a GPU. Visibility masks select among the given GPUs as the 
 
 import os
 import types
-import warnings
 
+import kernels
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -117,7 +117,7 @@ def install(gpus, on_init):
     install_runtime()
     install_mixed_precision()
     install_collectives()
-    install_fast_half_products()
+    kernels.install(gpus[0].get("modes", ()))
     HostAsCuda().__enter__()
 
 
@@ -130,6 +130,7 @@ def install_runtime():
     cuda.is_current_stream_capturing = lambda: False
     cuda.mem_get_info = lambda *_: (FREE_BYTES, 2 * FREE_BYTES)
     cuda.max_memory_allocated = lambda *_: 1 << 20
+    cuda.max_memory_reserved = lambda *_: 2 << 20
     cuda.get_rng_state = lambda *_: torch.get_rng_state()
     cuda.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     # For accelerate. torch itself asks with check_available, and would go on to use streams.
@@ -151,25 +152,6 @@ def install_mixed_precision():
         self, "cpu", *args, **kwargs
     )
     torch.cuda.is_bf16_supported = lambda *_, **__: True
-
-
-def install_fast_half_products():
-    """Many CPUs multiply half precision 50 times slower than fp32. This lies below any planted fault."""
-    torch._stand_in_kernels = kernels = torch.library.Library("aten", "IMPL")
-
-    def through_fp32(operator):
-        def kernel(*operands, **factors):
-            dtype = operands[0].dtype
-            if dtype in (torch.float16, torch.bfloat16):
-                operands = [operand.float() for operand in operands]
-            return operator.out(*operands, **factors, out=operands[0].new_empty(0)).to(dtype)
-
-        return kernel
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name in ("mm", "bmm", "addmm"):
-            kernels.impl(name, through_fp32(getattr(torch.ops.aten, name)), "CPU")
 
 
 def install_collectives():

@@ -69,7 +69,7 @@ def serve(request, channel):
         channel.send("ready", device={"name": "Stand-in", "identity_confirmed": True})
         for case in (Case(**fields) for fields in request["cases"]):
             channel.send("start", case=case.key)
-            result = {"outcome": torch["outcome"], "seconds": 0.001}
+            result = {"outcome": torch["outcome"], "seconds": 0.001, "flops_verified": 2.0**62}
             injector.at("case", output=result)
             channel.send("result", case=case.key, **result)
     channel.send("done")
