@@ -29,6 +29,7 @@ def pytest_addoption(parser):
     add("--gpu", metavar="ID", action="append", default=[], help="use this GPU (repeatable); default all")
     add("--seeds", metavar="N", type=_count, default=20, help="rounds of the quick level; default 20")
     add("--full-seeds", metavar="N", type=_count, default=3, help="rounds of the full level; default 3")
+    add("--faults", metavar="N", type=_count, default=50, help="planted faults of each kind; default 50")
     add("--report", metavar="FILE", default="build/gpu-acceptance.md", help="default %(default)s")
 
 

@@ -3,10 +3,13 @@
 The arguments are a function's name, the variables that select a GPU, and the function's argument.
 """
 
+import base64
+import importlib
 import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 
 _LOOP_SECONDS = 0.03
@@ -58,6 +61,18 @@ def _seconds_per_call(torch, call):
     return statistics.median(loop(calls) for _ in range(_LOOPS))
 
 
+def benchmark(torch, argument):
+    """The rows of one of gpuwatchd's benchmarks, whose code comes on standard input as a zip archive."""
+    name, count = argument
+    torch.cuda.init()
+    with tempfile.NamedTemporaryFile(suffix=".zip") as archive:
+        archive.write(base64.b64decode(sys.stdin.readline()))
+        archive.flush()
+        sys.path.insert(0, archive.name)
+        device = importlib.import_module("benchmarks.side_by_side.devices").first_device()
+        say(importlib.import_module(f"benchmarks.{name}").measure(device, count))
+
+
 def say(value):
     # Marked, because images and modules print banners.
     print(f"\nanswer {json.dumps(value)}", flush=True)
@@ -68,4 +83,4 @@ if __name__ == "__main__":
     os.environ.update(variables)
     import torch
 
-    {"job": job, "bare_loops": bare_loops}[name](torch, argument)
+    {"job": job, "bare_loops": bare_loops, "benchmark": benchmark}[name](torch, argument)

@@ -1,6 +1,8 @@
 """The machine under test: its GPUs, the installed gpuwatchd with throwaway state, and plain torch."""
 
+import base64
 import contextlib
+import io
 import json
 import os
 import pwd
@@ -10,11 +12,13 @@ import sys
 import tempfile
 import threading
 import time
+import zipfile
 from pathlib import Path
 
 import psutil
 import tomli_w
 
+import gpuwatchd
 from tests.gpu.vendor_tools import ToolError, find_tool
 
 # These only end a run that would never finish.
@@ -71,9 +75,9 @@ class Program:
     def __init__(self, process):
         self.process = process
 
-    def answer(self):
+    def answer(self, seconds=_PATIENCE_SECONDS):
         printed = []
-        watchdog = threading.Timer(_PATIENCE_SECONDS, self.process.kill)
+        watchdog = threading.Timer(seconds, self.process.kill)
         watchdog.start()
         try:
             for line in self.process.stdout:
@@ -188,6 +192,13 @@ class Rig:
         self._processes.append(process)
         return Program(process)
 
+    def benchmark(self, name, gpu, count):
+        program = self.program("benchmark", gpu, [name, count])
+        # If it has died, its answer says why.
+        with contextlib.suppress(BrokenPipeError):
+            print(_benchmarks_archive(), file=program.process.stdin, flush=True)
+        return program.answer(_COMMAND_SECONDS)
+
     def end_processes(self):
         while self._processes:
             process = self._processes.pop()
@@ -210,6 +221,21 @@ class Rig:
         # It is started from another folder. Not resolve(), which would leave a venv.
         argv[0] = os.path.abspath(argv[0]) if "/" in argv[0] else argv[0]
         return {"argv": argv, "env": entry.get("env", {}), "user": options.user or entry.get("user")}
+
+
+def _benchmarks_archive():
+    """With the installed worker's code: the environment may be a container that sees none of our files."""
+    root, installed = Path(__file__).parents[2], Path(gpuwatchd.__file__).parents[1]
+    files = {path.relative_to(installed): path for path in installed.glob("gpuwatchd/worker/**/*.py")}
+    files |= {path.relative_to(root): path for path in root.glob("benchmarks/**/*.py")}
+    files["tests/doubles/silicon.py"] = root / "tests/doubles/silicon.py"
+    with io.BytesIO() as data:
+        with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+            for name, path in files.items():
+                archive.write(path, name)
+            for package in ("gpuwatchd", "benchmarks", "tests", "tests/doubles"):
+                archive.writestr(f"{package}/__init__.py", "")
+        return base64.b64encode(data.getvalue()).decode()
 
 
 def _without_unset(value):

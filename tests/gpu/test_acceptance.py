@@ -16,6 +16,7 @@ UNATTENDED_BYTES = 2048 * MIB
 # Less than any context, and more than an idle GPU's use wanders.
 CONTEXT_BYTES = 32 * MIB
 RELEASE_SECONDS = 30
+THROUGHPUT_PAIRS = 9
 # How far a reading may lie outside the witness's readings before and after it. Others must be equal.
 SLACK = {
     "memory total": MIB,
@@ -174,6 +175,11 @@ def test_each_worker_lands_on_its_gpu(lone_rounds, report):
         pytest.skip("the vendor's tool does not tell these GPUs' memory")
 
 
+def verified_share(results):
+    executed = sum(result["flops_executed"] or 0 for result in results)
+    return sum(result["flops_verified"] or 0 for result in results) / executed if executed else None
+
+
 def record_level(level, statuses, report):
     by_case = defaultdict(list)
     for status in statuses:
@@ -195,6 +201,9 @@ def record_level(level, statuses, report):
                 "Worst ratio": worst["error_ratio"],
                 "Tensor": worst["tensor"],
                 "Backend": worst["backend"],
+                "Share verified": verified_share(ran),
+                "Not deterministic": sum(result["deterministic"] is False for result in ran),
+                "Not uniform": sum(result["uniform"] is False for result in ran),
                 "GPU": worst["gpu"],
                 "Seed": worst["seed"],
             },
@@ -228,6 +237,8 @@ def test_a_round_keeps_within_its_memory(rig, lone_rounds, full_rounds, report):
                 result for round in rounds for result in round.status["results"] if result["gpu"] == id
             ]
             busy = sum(result["device_seconds"] or 0 for result in results) / len(rounds)
+            compiling = sum(result["compile_seconds"] or 0 for result in results) / len(rounds)
+            footprint = max(result["peak_footprint_bytes"] or 0 for result in results)
             tensors = max(result["peak_memory_bytes"] or 0 for result in results)
             peak = max(round.peak_bytes.get(id, 0) for round in rounds)
             report.add(
@@ -236,9 +247,14 @@ def test_a_round_keeps_within_its_memory(rig, lone_rounds, full_rounds, report):
                     "GPU": id,
                     "Level": level,
                     "Seconds on the clock": statistics.median(round.status["seconds"] for round in rounds),
-                    "Seconds of timed GPU work": busy,
+                    "Seconds of GPU work": busy,
                     "Ratio to the budget": busy / BUDGET_SECONDS if level == "quick" else None,
+                    "Seconds of compiling": compiling,
+                    "Share of GEMM verified": verified_share(
+                        [each for each in results if each["probe"] == "gemm"]
+                    ),
                     "MiB of tensors": tensors / MIB,
+                    "MiB with cache and context": footprint / MIB,
                     "MiB by the witness": peak / MIB or None,
                 },
             )
@@ -285,6 +301,36 @@ def test_throughput_is_measured_beside_a_bare_loop(rig, full_rounds, report):
             report.add("Throughput", {"GPU": gpu["id"], "Case": key_of(result), "Shape": shape, **figures})
         if not any(result["probe"] == "gemm" for result in results):
             problems.append(f"no throughput of gemm was measured on {gpu['id']}")
+    judge(problems)
+
+
+def one_of_each_model(rig):
+    return list({gpu["name"]: gpu for gpu in reversed(rig.gpus)}.values())
+
+
+def test_verified_throughput_is_measured_beside_a_bare_loop(rig, report, pytestconfig):
+    pairs = min(THROUGHPUT_PAIRS, pytestconfig.option.seeds)
+    for gpu in one_of_each_model(rig):
+        rows = rig.benchmark("gemm_throughput", gpu, pairs)
+        for row in rows:
+            report.add("Verified throughput, as ratios to a bare loop", {"GPU": gpu["id"], **row})
+        assert rows, f"no throughput case passed on {gpu['id']}"
+
+
+def test_planted_faults_are_caught(rig, report, pytestconfig):
+    if rig.status["environments"][0]["torch"].startswith("1."):
+        pytest.skip("faults can only be planted under torch 2.0 or newer")
+    problems = []
+    for gpu in one_of_each_model(rig):
+        for row in rig.benchmark("detection", gpu, pytestconfig.option.faults):
+            report.add("Detection: the trials in which each check objected", {"GPU": gpu["id"], **row})
+            caught, trials = row["gpuwatchd"], row["Trials"]
+            if row["Fault"] == "none" and caught:
+                problems.append(f"{gpu['id']} gave wrong numbers with no fault planted")
+            elif caught < row["Target"] * trials:
+                problems.append(
+                    f"{row['Fault']} in {row['Format']} on {gpu['id']}: {caught} of {trials} caught"
+                )
     judge(problems)
 
 

@@ -27,6 +27,12 @@ def run_only(lab, *patterns):
     lab.configure("upgrade", workers=8)
 
 
+def table(report, title):
+    text = re.search(rf"^## {title}.*\n\n((?:\|.*\n)+)", report, re.MULTILINE)[1]
+    header, _, *rows = (line[2:-2].split(" | ") for line in text.splitlines())
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
 class Run:
     def __init__(self, lab, *options):
         lab.save()
@@ -45,9 +51,7 @@ class Run:
         self.status, self.printed, self.report = done.returncode, done.stdout + done.stderr, path.read_text()
 
     def table(self, title):
-        text = re.search(rf"^## {title}.*\n\n((?:\|.*\n)+)", self.report, re.MULTILINE)[1]
-        header, _, *rows = (line[2:-2].split(" | ") for line in text.splitlines())
-        return [dict(zip(header, row, strict=True)) for row in rows]
+        return table(self.report, title)
 
     @property
     def outcomes(self):
@@ -59,7 +63,7 @@ def test_a_sound_gpu_passes_beside_a_busy_one_and_every_figure_is_reported(lab):
     busy.start_job(lab.root.add_process(4242))
     run_only(lab, *CHEAP)
     with AccountingDriver(lab, [busy, gpu]):
-        run = Run(lab, f"--gpu={gpu.id}", "-k", "not unchanged and not gives_way")
+        run = Run(lab, f"--gpu={gpu.id}", "-k", "not (unchanged or gives_way or planted or verified)")
     assert run.status == 0, run.printed
     assert "**Passed: 8 pass**" in run.report
     assert [(row["GPU"], row["witness"]) for row in run.table("Hardware")] == [(gpu.id, "nvidia-smi")]
@@ -69,7 +73,7 @@ def test_a_sound_gpu_passes_beside_a_busy_one_and_every_figure_is_reported(lab):
     errors = {row["Case"]: row for row in run.table("Errors at the quick level")}[
         "cross_entropy/vocab16-fp32"
     ]
-    assert errors["Runs"] == "2"
+    assert (errors["Runs"], errors["Share verified"], errors["Not deterministic"]) == ("2", "1", "0")
     assert 0 < float(errors["Worst ratio"]) < 1
     assert "encoder/" in run.table("Skipped at the full level")[0]["Cases"]
     assert [row["MiB by the witness"] for row in run.table("The cost of a round")] == ["300", "300"]
