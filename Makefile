@@ -7,6 +7,9 @@ TORCH ?= torch==2.13.0
 ROCM_INDEX ?= https://download.pytorch.org/whl/rocm7.2
 # Options for `gpuwatchd run`, `gpuwatchd install` or pytest.
 ARGS ?=
+# The Python and the architecture of the machine that a bundle is for. By default, this one's.
+PYTHON_VERSION ?=
+MACHINE ?=
 # `comparisons` and `soak` take half an hour each, so they run only when named.
 BENCHMARKS ?= $(filter-out comparisons soak,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
@@ -15,7 +18,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run install uninstall test test-slow test-gpu e2e lint bench peers clean
+.PHONY: run install uninstall bundle test test-slow test-gpu e2e lint bench peers clean
 
 run: $(VENV)/.torch
 	exec $(BIN)/gpuwatchd run $(ARGS)
@@ -26,6 +29,11 @@ install:
 
 uninstall:
 	scripts/install-service --remove $(ARGS)
+
+# One archive in dist that installs gpuwatchd, and runs its acceptance tests, where there is no network.
+bundle: $(VENV)/.daemon
+	$(PIP) install --quiet packaging
+	$(BIN)/python scripts/bundle/build.py $(PYTHON_VERSION:%=--python-version=%) $(MACHINE:%=--machine=%) $(ARGS)
 
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
