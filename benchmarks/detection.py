@@ -124,6 +124,12 @@ class Bench:
                 self.tile_faults(name, silicon.StuckOperandBit, arguments),
                 1.0,
             )
+        for name in (name for name in self.formats if name not in ("fp64", "int8")):
+            fraction = range(1, FORMATS[self.device.precision(name)].digits)
+            # A lower pair of bits lies too far below the output's last one to change it often.
+            pairs = (pair for pair in itertools.product(fraction, fraction) if sum(pair) <= len(fraction) + 3)
+            faults = self.tile_faults(name, silicon.LostPartialProduct, pairs)
+            yield _row("a lost partial product in one tile", name, faults)
         for name in (name for name in self.formats if name != "int8"):
             lowest, highest = FORMATS[self.device.precision(name)].exponents
             width = max(1, (highest - lowest + 1) // _RANGES)

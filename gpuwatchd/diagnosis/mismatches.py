@@ -14,6 +14,8 @@ _PATTERNS = {
 _METHODS = {
     "integer_sums": "an exact sum of integers",
     "one_term": "an exact product of one term",
+    "rounded_term": "a correctly rounded product of one term",
+    "sharp_scores": "identical heads on large scores",
     "equal_terms": "an exact average of equal values",
     "repeats": "a repeat of the same call",
     "tiles": "the same data in another place",

@@ -32,6 +32,8 @@ class Mismatch(Struct, frozen=True, kw_only=True):
     # Which call of the case, from 0, and the check that found it.
     repeat: int | None = None
     method: str | None = None
+    # Where rounding alone could not be that large: the share of its row that it could reach.
+    tolerance: float | None = None
     elements: int | None = None
     wrong_elements: int | None = None
     # Every bit, from 0 for the lowest, that is wrong in one of the first few thousand of them.

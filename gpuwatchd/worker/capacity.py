@@ -15,6 +15,8 @@ _GPU_SHARE = 0.9
 _UNATTENDED_BYTES = 2 << 30
 # For the kernels and workspaces that a case has yet to load, and for gaps between torch's blocks.
 _MARGIN_BYTES = 128 << 20
+# The small shapes run even beside a context that takes nearly all, as one that loads every kernel does.
+_LEAST_BUDGET_BYTES = 256 << 20
 # The context is taken to be this large where it cannot be measured.
 _USUAL_CONTEXT_BYTES = 768 << 20
 # In cgroup v2 and v1: the folder, its files for the limit and the use, and the statistic of droppable cache.
@@ -53,7 +55,8 @@ def spare_bytes(device: Device) -> int:
 
 def budget_bytes(device: Device) -> int:
     """What a case's tensors may take, so that the whole worker stays within 2 GiB of a GPU."""
-    return _UNATTENDED_BYTES - _MARGIN_BYTES - (context_bytes(device) if device.is_gpu else 0)
+    context = context_bytes(device) if device.is_gpu else 0
+    return max(_UNATTENDED_BYTES - _MARGIN_BYTES - context, _LEAST_BUDGET_BYTES)
 
 
 def footprint_bytes(device: Device) -> int | None:
@@ -69,4 +72,4 @@ def context_bytes(device: Device) -> int:
         return _USUAL_CONTEXT_BYTES
     free, total = torch.cuda.mem_get_info(0)
     measured: int = min(device.free_before, total) - free - torch.cuda.memory_reserved(0)
-    return measured if 0 < measured < _UNATTENDED_BYTES else _USUAL_CONTEXT_BYTES
+    return measured if measured > 0 else _USUAL_CONTEXT_BYTES

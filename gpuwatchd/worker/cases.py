@@ -152,7 +152,7 @@ def _cross_entropy(small: bool) -> Iterator[Case]:
 
 def _layers(small: bool) -> Iterator[Case]:
     # A batch repeats one sequence. The width is no power of two, so that kernels meet their ragged ends.
-    rows = {"batch": 3, "tokens": 8, "width": 200} if small else {"batch": 32, "tokens": 32, "width": 2056}
+    rows = {"batch": 3, "tokens": 8, "width": 200} if small else {"batch": 10, "tokens": 32, "width": 2056}
     shapes = {
         "reduction": {"batch": 3, "tokens": 2, "width": 8200 if small else 500_000},
         CONVOLUTION: {"batch": 3, "channels": 4, "size": 9}

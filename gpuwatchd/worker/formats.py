@@ -48,3 +48,7 @@ FORMATS = {
     # What e4m3's two variants have in common.
     "fp8": Format("float8_e4m3fn", "bfloat16", 2.0**-7, 4, (-6, 7), 4, _SINGLE, 256, 2),
 }
+
+# For `sharp_scores`: what scales the queries, and by how many eps two outputs below 2 may then differ.
+SHARP_SCORES_FACTOR = 64
+SHARP_SCORES_ROUNDINGS = 8

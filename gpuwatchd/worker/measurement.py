@@ -9,6 +9,8 @@ from typing import Any
 # The methods by which a wrong result can be found.
 INTEGER_SUMS = "integer_sums"
 ONE_TERM = "one_term"
+ROUNDED_TERM = "rounded_term"
+SHARP_SCORES = "sharp_scores"
 EQUAL_TERMS = "equal_terms"
 REPEATS = "repeats"
 TILES = "tiles"

@@ -8,14 +8,15 @@ from typing import Callable, NamedTuple
 
 from .capacity import budget_bytes
 from .cases import RUNG, Case, ladder
-from .checks.repeats import Repeats, Workload
+from .checks.repeats import Repeats
 from .checks.verifier import Verifier
+from .checks.workload import Workload
 from .errors import UnsupportedError
 from .measurement import Measurement
 
 _GPU_CALL_SECONDS = 0.02
 _CPU_CALL_SECONDS = 0.006
-# The operands and two outputs. It decides the rung, so stored snapshots depend on it.
+# It decides the rung, so stored snapshots depend on it.
 _SHAPE_BYTES = 512 << 20
 _WARM_UP_CALLS = 3
 _PLACEMENTS = 2
@@ -38,6 +39,8 @@ class Rung(Workload):
     # With what one call needs while it runs.
     operand_bytes: int
     output_bytes: int
+    # How many outputs count towards the size of its shape.
+    outputs_counted = 1
     backend: str | None = None
 
 
@@ -115,7 +118,7 @@ def _climb(case: Case, verifier: Verifier, prepare: Prepare, total_seconds: floa
 
 
 def _misfit(rung: Rung, verifier: Verifier) -> str | None:
-    if rung.operand_bytes + 2 * rung.output_bytes > _SHAPE_BYTES:
+    if rung.operand_bytes + rung.outputs_counted * rung.output_bytes > _SHAPE_BYTES:
         return f"this shape needs more than {_SHAPE_BYTES >> 20} MiB"
     # Three outputs vote on the usual one, and comparing them takes the room of a fourth.
     if rung.operand_bytes + 4 * rung.output_bytes > budget_bytes(verifier.device):

@@ -131,6 +131,27 @@ class ExponentRange(TileFault):
         self.read_wrongly(output, (left, right), multiply, self.side, misread)
 
 
+class LostPartialProduct(TileFault):
+    """A multiplier that leaves out the product of two fraction bits, counted from 1 for the highest."""
+
+    def __init__(self, place, corner, left_bit, right_bit):
+        super().__init__(place, corner)
+        self.bits = left_bit, right_bit
+
+    def spoil(self, output, left, right, multiply):
+        def only(operand, bit):
+            fraction, exponent = torch.frexp(operand.double())
+            weight = torch.exp2((exponent - 1 - bit).double())
+            return (fraction.abs() * 2 ** (bit + 1)).floor() % 2 * fraction.sign() * weight
+
+        rows, columns = left[..., self.tile[1], :], right[..., self.tile[2]]
+        lost = only(rows, self.bits[0]) @ only(columns, self.bits[1])
+        # What was rounded away decides whether a small loss shows.
+        exact = rows.double() @ columns.double()
+        tile = output[self.tile]
+        tile.copy_(tile.double() + ((exact - lost).to(tile.dtype).double() - exact.to(tile.dtype).double()))
+
+
 class WrongHead(Fault):
     """One head of one sequence in fused attention's forward pass is off by a factor."""
 

@@ -22,6 +22,7 @@ from gpuwatchd.worker.checks import bits
 from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.session import run_case
 from tests.doubles import silicon
+from tests.doubles.interpreter import kernels
 from tests.isolation.scripted import LAB, OLD, A, case_named, gather, result, scene, when
 from tests.probes.test_detection import Replace, Tamper
 
@@ -122,6 +123,15 @@ def flip_now_and_then(operator):
     return Tamper([operator], flip)
 
 
+def stuck_in_queries():
+    def attend(real, query, *others, **options):
+        query = query.clone()
+        silicon.stick(query[0, -1], 0, 0)
+        return real(query, *others, **options)
+
+    return Replace("scaled_dot_product_attention", attend)
+
+
 def stuck_in_dense_sums():
     def multiply(real, left, right):
         output = real(left, right)
@@ -140,6 +150,8 @@ def stuck_in_dense_sums():
         ("gemm/exact_batched-fp32", partial(silicon.StuckOutputBit, "cpu", (16, 0), 0, 0), "one_term"),
         ("gemm/exact_plain-fp8", partial(silicon.StuckOperandBit, "cpu", (0, 0), 0, 0, 0), "one_term"),
         ("gemm/exact_plain-fp64", partial(silicon.StuckOutputBit, "cpu", (0, 0), 0, 0), "one_term"),
+        ("gemm/exact_plain-bf16", partial(silicon.LostPartialProduct, "cpu", (0, 0), 3, 3), "rounded_term"),
+        ("attention/default-throughput-fp16", stuck_in_queries, "sharp_scores"),
         ("gemm/exact_transposed-fp32", partial(flip_now_and_then, "mm"), "integer_sums"),
         ("gemm/random_bias-bf16", partial(flip_now_and_then, "addmm"), "repeats"),
         ("gemm/throughput-fp32", stuck_in_dense_sums, "tiles"),
@@ -160,8 +172,26 @@ def test_it_makes_the_check_that_found_a_fault_too_small_for_a_bound(tmp_path, c
     (path := tmp_path / "repro.py").write_text(script_for(setup, failure))
     runpy.run_path(str(path))
     assert capsys.readouterr().out == "passed\n"
-    with fault(), pytest.raises(SystemExit, match=r"elements of the \w+ differ; \d+ of \d+ calls were wrong"):
+    with fault(), pytest.raises(SystemExit, match=r"wrong numbers: .*; \d+ of \d+ calls were wrong"):
         runpy.run_path(str(path))
+
+
+def test_where_the_order_changes_it_looks_only_for_an_error_beyond_rounding(tmp_path, capsys):
+    setup = Setup(A, LAB, case_named("gemm/random_plain-fp32", small=True))
+    mismatch = Mismatch(tensor="output", index=(), expected="", actual="", method="repeats", tolerance=3e-6)
+    script = script_for(setup, result(setup, "wrong", mismatch=mismatch)).replace('"cuda"', '"cpu"')
+    (path := tmp_path / "repro.py").write_text(script)
+    library = kernels.install(["atomics"])
+    try:
+        runpy.run_path(str(path))
+        with (
+            Tamper(["mm"], lambda output, _: output[100].mul_(1.0001)),
+            pytest.raises(SystemExit, match="off by"),
+        ):
+            runpy.run_path(str(path))
+    finally:
+        library._destroy()
+    assert capsys.readouterr().out == "passed\n"
 
 
 def test_that_of_a_sites_model(tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,12 @@ import torch
 from gpuwatchd.worker import capacity, throughput
 from gpuwatchd.worker.cases import QUICK_PROBES, RUNG, Case, cases_of, ladder
 from gpuwatchd.worker.checks import Reference
-from gpuwatchd.worker.checks.repeats import Kernel
 from gpuwatchd.worker.checks.verifier import Verifier
+from gpuwatchd.worker.checks.workload import Kernel
 from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.errors import UnsupportedError
 from gpuwatchd.worker.probes import attention, gemm
-from tests.probes.test_detection import Replace, one_thread, run  # noqa: F401
+from tests.probes.test_detection import CASES, Replace, one_thread, run  # noqa: F401
 
 MIB = 1 << 20
 
@@ -44,6 +45,7 @@ class Sized(throughput.Rung):
 
     def __init__(self, device, shape, element_bytes=2):
         self.device, tensors = device, 2 if "k" in shape else 3
+        self.outputs_counted = 4 - tensors
         self.flops = 2 * math.prod(shape.values()) * shape.get("tokens", 1)
         self.output_bytes = math.prod(shape.values()) // shape.get("k", 1) * element_bytes
         self.operand_bytes = tensors * self.output_bytes
@@ -107,6 +109,22 @@ def test_a_fast_gpu_reaches_the_released_shape_and_checking_is_no_part_of_its_sp
     assert measurement.shape == dict.fromkeys("mnk", side)
     assert measurement.flops / measurement.seconds == pytest.approx(7e14, rel=0.01)
     assert measurement.coverage.flops_verified == measurement.coverage.flops_executed
+
+
+@pytest.mark.parametrize(
+    ("key", "rung"),
+    [("gemm/throughput-fp32", 3), ("gemm/throughput-bf16", 4), ("attention/default-throughput-fp32", 3)],
+)
+def test_the_largest_shape_that_fits_is_the_released_one(key, rung):
+    case, device = CASES[key], Device()
+    make = partial(attention._Attention, case, device, 1)
+    if case.probe == "gemm":
+        make = partial(gemm._Product, case, device, 1, torch.matmul)
+    fits = [
+        not throughput._misfit(make(shape), Verifier(case, device))
+        for shape in ladder(case.probe, small=False)
+    ]
+    assert fits == [each <= rung for each in range(len(fits))]
 
 
 def test_a_fast_gpu_compiles_attention_for_two_rungs_only():

@@ -85,6 +85,34 @@ def test_a_fault_for_a_range_of_exponents_is_caught(dtype, exponents, side):
     assert caught(silicon.ExponentRange("cpu", (16, 0), side, 0, *exponents), dtype)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "left", "right"),
+    [("bf16", 2, 2), ("bf16", 5, 5), ("fp16", 5, 5), ("fp32", 11, 11), ("fp8", 3, 3)],
+)
+def test_a_multiplier_that_loses_a_partial_product_is_caught(dtype, left, right):
+    assert caught(silicon.LostPartialProduct("cpu", (16, 16), left, right), dtype)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_a_stuck_bit_in_one_heads_queries_is_caught(dtype):
+    def misread(attend, query, *others, **options):
+        query = query.clone()
+        silicon.stick(query[0, -1], 0, 0)
+        return attend(query, *others, **options)
+
+    with Replace("scaled_dot_product_attention", misread):
+        assert run(f"attention/default-throughput-{dtype}")["mismatch"]["method"] == "sharp_scores"
+
+
+def test_a_burst_in_the_low_bits_of_fp32_is_caught():
+    def burst(output, call):
+        if call == 2:
+            bits(output)[16:32, 8:16] ^= torch.randint(1, 16, (16, 8), dtype=torch.int32)
+
+    with Tamper(PRODUCTS, burst):
+        assert run("gemm/random_plain-fp32")["mismatch"]["extent"] == [[16, 31], [8, 15]]
+
+
 def test_a_stuck_bit_that_only_dense_sums_set_is_caught_by_the_other_tiles():
     def stick_in_dense_products(multiply, left, right):
         output = multiply(left, right)

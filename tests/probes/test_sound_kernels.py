@@ -6,12 +6,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.errors import UnsupportedError
+from gpuwatchd.worker.formats import FORMATS
 from gpuwatchd.worker.probes.gemm_formats import operand_dtype, products_in
 from gpuwatchd.worker.session import run_case
 from tests.doubles import silicon
 from tests.doubles.interpreter import kernels
-from tests.probes.test_detection import CASES, Replace, one_thread, run  # noqa: F401
+from tests.probes.test_detection import CASES, Replace, Tamper, one_thread, run  # noqa: F401
 from tests.probes.test_real_devices import on_the_host
 
 KEYS = [key for key in CASES if key.startswith(("gemm", "attention/default", "attention/math"))]
@@ -31,7 +33,13 @@ def shown(result):
 
 @pytest.mark.parametrize(
     "modes",
-    [("atomics",), ("split_k",), ("flush_denormals",), ("reduced_precision", "atomics", "split_k")],
+    [
+        ("atomics",),
+        ("split_k",),
+        ("flush_denormals", "truncation"),
+        ("rare_atomics",),
+        ("reduced_precision", "atomics", "split_k"),
+    ],
     ids=str,
 )
 def test_no_case_raises_an_alarm(in_mode, modes):
@@ -52,6 +60,35 @@ def test_with_atomics_only_what_no_order_can_change_counts_as_verified(in_mode, 
     if dtype == "fp32" or not dense["deterministic"]:
         assert dense["flops_verified"] == 8 * 2 * 128 * 128 * 64 < dense["flops_executed"]
         assert "only checked within a bound" in dense["message"]
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "fp16", "bf16"])
+def test_an_order_that_changes_only_in_the_first_call_is_no_fault(dtype):
+    def backwards_when_cold(multiply, left, right):
+        calls.append(left)
+        left, right = (left.flip(1), right.flip(0)) if len(calls) == 1 else (left, right)
+        return multiply(left.float(), right.float()).to(getattr(torch, FORMATS[dtype].output))
+
+    device, results = Device(), []
+    device.precision("fp32")
+    for seed in range(10):
+        calls = []
+        with Replace("matmul", backwards_when_cold):
+            results.append(run_case(CASES[f"gemm/random_plain-{dtype}"], device, seed))
+    assert {each["outcome"] for each in results} == {"pass"}
+    assert not all(each["deterministic"] for each in results)
+
+
+def test_with_atomics_the_evidence_is_of_the_wrong_element_alone(in_mode):
+    def spoil(output, call):
+        output[100, 77] *= 1 + 0.0001 * (call == 2)
+
+    in_mode("atomics")
+    device = Device()
+    device.precision("fp32")
+    with Tamper(["mm"], spoil):
+        mismatch = run_case(CASES["gemm/random_plain-fp32"], device, 1)["mismatch"]
+    assert (mismatch["index"], mismatch["wrong_elements"]) == ([100, 77], 1)
 
 
 def test_an_order_that_differs_by_tile_still_lets_every_repeat_be_verified(in_mode):
@@ -82,8 +119,9 @@ def test_tf32_that_the_canary_does_not_meet_is_found_in_the_case(in_mode):
         return multiply(*(kernels._as_tf32(each) if len(left) > 32 else each for each in (left, right)))
 
     with Replace("matmul", only_in_large_products):
-        result = run("gemm/exact_plain-fp32")
-    assert (result["outcome"], result["precision"]) == ("pass", "tf32")
+        results = [run("gemm/exact_plain-fp32", seed) for seed in range(45, 70)]
+    assert {(each["outcome"], each["precision"]) for each in results} == {("pass", "tf32")}
+    result = results[0]
     assert result["flops_executed"] - result["flops_verified"] == 2 * 128 * 128 * 64
 
 

@@ -16,8 +16,16 @@ from gpuwatchd.worker.cases import (
     PADDED_PATTERNS,
     ladder,
 )
-from gpuwatchd.worker.formats import FORMATS
-from gpuwatchd.worker.measurement import BOUND, EQUAL_TERMS, INTEGER_SUMS, ONE_TERM, REPEATS, TILES
+from gpuwatchd.worker.formats import FORMATS, SHARP_SCORES_FACTOR, SHARP_SCORES_ROUNDINGS
+from gpuwatchd.worker.measurement import (
+    BOUND,
+    EQUAL_TERMS,
+    INTEGER_SUMS,
+    ONE_TERM,
+    REPEATS,
+    ROUNDED_TERM,
+    SHARP_SCORES,
+)
 
 _FP32_EPS = FORMATS["fp32"].eps
 _LEAST_CALLS = 16
@@ -27,7 +35,6 @@ _LEAST_BITWISE_CALLS = 200
 _ONE_TERM_DRAWS = 96
 # A fault that comes this often on average is missed in fewer than 1 run in 100.
 _EXPECTED_FAILURES = 5
-_SAME = '    same("the output", output, usual)'
 _TRANSPOSED = "{0} = {0}.transpose(-1, -2).contiguous().transpose(-1, -2)"
 
 
@@ -56,20 +63,27 @@ class _Failure:
         self, template: str, constants: dict[str, int], blanks: dict[str, str], bound: float, inputs: str
     ) -> Body:
         """The body of a case with a bound. `blanks` has `first` and `moved`: code that gives its output."""
-        usual = ""
-        if self.method == REPEATS:
+        usual, same = "", '    same("the output", output, usual)'
+        # The formula is far slower than a comparison of bits.
+        check_every = self.calls
+        limit = self.result.mismatch.tolerance if self.result.mismatch else None
+        if self.method in (None, BOUND) or limit:
+            # With a limit, bits may differ on a good stack too.
+            same, check_every = "", 1
+        elif self.method == REPEATS:
             usual = f"first, second, usual = ({blanks['first']} for _ in range(3))\n"
             usual += "usual = first if torch.equal(first, second) else usual"
-        elif self.method in (TILES, EQUAL_TERMS):
+        else:
             usual = (
                 f"# The same data in another place, where other units compute it.\nusual = {blanks['moved']}"
             )
-        # The formula is far slower than a comparison of bits.
-        counts = {"calls": self.calls, "check_every": 1 if self.method in (None, BOUND) else self.calls}
+        if self.method == SHARP_SCORES:
+            allowed = SHARP_SCORES_ROUNDINGS * FORMATS[self.setup.case.dtype].eps
+            same, check_every = f'    same("the output", (output - usual).abs() <= {allowed}, True)', 0
         return Body(
-            ("check_rows", *["same"] * bool(usual), *template.split(), "attempts"),
-            sizes({**constants, **counts}),
-            {**blanks, "usual": usual, "same": _SAME * bool(usual)},
+            ("check_rows", *["same"] * bool(same), *template.split(), "attempts"),
+            sizes({**constants, "calls": self.calls, "check_every": check_every}),
+            {**blanks, "usual": usual, "same": same, "limit": f"{limit:.3g}" if limit else "TOLERANCE"},
             tolerance(bound, self.setup),
             inputs,
         )
@@ -84,7 +98,7 @@ def _gemm(failure: _Failure) -> Body:
     case, gpu, shape = failure.setup.case, failure.setup.gpu, failure.shape
     band = (32 if gpu.vendor == "cpu" else 128) if case.sizes_itself else 127
     bands = {**shape, "rows": min(shape["m"], band), "columns": min(shape["n"], band)}
-    if failure.method == ONE_TERM:
+    if failure.method in (ONE_TERM, ROUNDED_TERM):
         body = _one_term(failure, bands)
     elif failure.method == INTEGER_SUMS or case.variant.startswith("exact"):
         body = _integer_sums(failure, bands)
@@ -139,6 +153,8 @@ def _integer_sums(failure: _Failure, bands: dict[str, int]) -> Body:
 
 def _one_term(failure: _Failure, bands: dict[str, int]) -> Body:
     format = FORMATS[failure.result.precision or failure.setup.case.dtype]
+    rounded = failure.method == ROUNDED_TERM
+    format = format._replace(factor_digits=format.digits) if rounded else format
     (lowest, highest), (least, most) = format.exponents, format.output_exponents
     step = max(1, (highest - lowest) // 4)
     quarters = [(low, min(low + step, highest)) for low in range(lowest, highest, step)]
@@ -155,7 +171,7 @@ def _one_term(failure: _Failure, bands: dict[str, int]) -> Body:
     }
     return Body(
         ("same", "product", "one_term", "attempts"),
-        {**sizes({**bands, **constants}), "RANGES": [format.exponents, *quarters]},
+        {**sizes({**bands, **constants}), "RANGES": [*[format.exponents] * (not rounded), *quarters]},
         {"signs": "" if _leaves_residue(failure.setup) else " * signs"},
     )
 
@@ -192,6 +208,11 @@ def _attention(failure: _Failure) -> Body:
             "# With no scores and one value for every key, no order of summation changes the output."
         )
         operands.append("host[0], host[2] = host[0] * 0, host[2][:, :, :1].expand(size)")
+    elif failure.method == SHARP_SCORES:
+        operands.append(
+            "# Large scores make far more of an operand's lowest bit than any order of summation can."
+        )
+        operands.append(f"host[0], host[2] = host[0] * {SHARP_SCORES_FACTOR}, host[2].clamp(-2, 2)")
     blanks = {
         "masking": "\n".join(masking),
         "operands": "\n".join(operands),

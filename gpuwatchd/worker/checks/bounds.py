@@ -9,8 +9,8 @@ from typing import Any, Sequence
 import torch
 
 from ..measurement import BOUND, Comparison
-from .differences import locate
-from .tiles import extremes, rolled
+from .differences import Difference, locate
+from .tiles import extremes, rolled, unravelled
 
 _SAFETY_FACTOR = 8
 # Fused GPU kernels are legitimately less precise than a bound tuned on a CPU allows.
@@ -52,8 +52,9 @@ class Reference:
         self._scales = _scales(values, least_scale, by_row)
         believable = min(math.inf if from_host else _MAX_PLAIN_ERROR_IN_EPS * eps, _MAX_PLAIN_ERROR_FRACTION)
         loose = _SAFETY_FACTOR * (min(plain_error, believable) + eps)
-        self._bound = loose / tightness
-        self._wrong_above = max(loose, _GPU_TOLERATED_FRACTION) if gpu else self._bound
+        # As a share of a row, or of the tensor.
+        self.bound = loose / tightness
+        self._wrong_above = max(loose, _GPU_TOLERATED_FRACTION) if gpu else self.bound
 
     @property
     def expected(self) -> torch.Tensor:
@@ -64,8 +65,23 @@ class Reference:
         errors = [self._errors(extreme) for extreme in extremes(output, self.shape)]
         share = max(largest(each / self._scales) for each in errors)
         mismatch = self._mismatch(output) if share > self._wrong_above else None
-        bound = self._bound * largest(self._scales)
-        return Comparison(self.name, max(map(largest, errors)), bound, mismatch, share / self._bound)
+        bound = self.bound * largest(self._scales)
+        return Comparison(self.name, max(map(largest, errors)), bound, mismatch, share / self.bound)
+
+    def locate_beyond(self, output: torch.Tensor, share: float) -> Difference | None:
+        """The elements whose error is over this share of their row."""
+        return locate(
+            output,
+            [self.expected, share * self._sizes],
+            lambda part, expected, limit: ~((part.double() - expected).abs() <= limit),
+        )
+
+    def distance_from_halfway(self, found: Difference) -> float:
+        """How far a true value lies from the middle of its two readings, at most, as a share of its row."""
+        indices = torch.tensor([unravelled(place, found.shape) for place in found.places.tolist()])
+        index = tuple((indices % torch.tensor(self.shape)).t())
+        halfway = (found.actual.double() + found.expected.double()) / 2
+        return largest((halfway - self.expected[index]) / self._sizes[index])
 
     def rolled(self, shifts: Sequence[int]) -> Reference:
         moved = copy.copy(self)
@@ -73,19 +89,18 @@ class Reference:
         moved._units = None if self._units is None else rolled(self._units, shifts)
         return moved
 
+    @property
+    def _sizes(self) -> torch.Tensor:
+        """What each element's bound is a share of."""
+        return (self._scales if self._units is None else self._scales * self._units).expand(self.shape)
+
     def _errors(self, tile: torch.Tensor) -> torch.Tensor:
         """The worst of each row."""
         actual = to_host(tile) if self._units is None else to_host(tile) / self._units
         return (actual - self._values).abs_().amax(-1, keepdim=True)
 
     def _mismatch(self, output: torch.Tensor) -> dict[str, Any]:
-        units = 1.0 if self._units is None else self._units
-        limits = (self._wrong_above * self._scales * units).expand(self.shape)
-        found = locate(
-            output,
-            [self.expected, limits],
-            lambda part, expected, limit: ~((part.double() - expected).abs() <= limit),
-        )
+        found = self.locate_beyond(output, self._wrong_above)
         if found:
             return found.mismatch(self.name, BOUND)
         # The reduction saw a value that a second reading does not, which is a fault in itself.

@@ -30,8 +30,8 @@ class Difference:
     # For each dimension: its size, and the positions at which any element differs.
     shape: tuple[int, ...]
     positions: list[list[int]]
-    # The first of them, and the values of the first few thousand, on the host.
-    index: tuple[int, ...]
+    # Of the first few thousand, on the host: their places in the flattened output, and their values.
+    places: torch.Tensor
     actual: torch.Tensor
     expected: torch.Tensor
 
@@ -41,14 +41,28 @@ class Difference:
 
     @property
     def relative_size(self) -> float:
-        """The largest change, over the largest value that changed."""
-        expected = self.expected.double()
-        return ((self.actual.double() - expected).abs().max() / expected.abs().max()).item()
+        """The largest change, as a share of its own value."""
+        return (self.actual.double() / self.expected.double() - 1).abs().max().item()
+
+    @property
+    def box(self) -> int:
+        """The elements of the smallest block that holds them all."""
+        return math.prod(hit[-1] - hit[0] + 1 for hit in self.positions)
+
+    @property
+    def distinct_values(self) -> int:
+        """One value in many tiles counts once."""
+        return len(set(self.expected.tolist()))
+
+    @property
+    def is_everywhere(self) -> bool:
+        """Whether it touches most rows and most columns, as no one unit's fault does."""
+        return all(4 * len(hit) >= 3 * size for hit, size in zip(self.positions, self.shape))
 
     @property
     def is_one_bit(self) -> bool:
-        """Whether many values differ, all in the same bit. One value in many tiles counts once."""
-        return len(self._wrong_bits) == 1 and len(set(self.expected.tolist())) >= _STUCK_VALUES
+        """Whether many values differ, all in the same bit."""
+        return len(self._wrong_bits) == 1 and self.distinct_values >= _STUCK_VALUES
 
     @property
     def is_widespread(self) -> bool:
@@ -60,7 +74,7 @@ class Difference:
         actual, expected = self.actual[:1], self.expected[:1]
         return {
             "tensor": tensor,
-            "index": list(self.index),
+            "index": list(unravelled(int(self.places[0]), self.shape)),
             # As text, because JSON has no NaN.
             "expected": repr(expected.item()),
             "actual": repr(actual.item()),
@@ -99,10 +113,9 @@ class Difference:
             return "row"
         if last == 1:
             return "column"
-        box = math.prod(hit[-1] - hit[0] + 1 for hit in self.positions)
-        if self.count * 8 < box:
+        if self.count * 8 < self.box:
             return "scattered"
-        return "block" if box * 4 < 3 * math.prod(self.shape) else "everywhere"
+        return "block" if self.box * 4 < 3 * math.prod(self.shape) else "everywhere"
 
 
 def difference(output: torch.Tensor, tile: torch.Tensor) -> Difference | None:
@@ -122,7 +135,6 @@ def locate(
     bands = [tiled(tile.to(output.device), (len(tile), *shape[1:])) for tile in tiles]
     hits = [torch.zeros(size, dtype=torch.bool) for size in shape]
     count, samples = 0, []
-    index: tuple[int, ...] = ()
     # In parts, because a mask and the positions in it can take more memory than the output.
     step = max(1, _CHUNK_ELEMENTS // math.prod(shape[1:]))
     for start in range(0, shape[0], step):
@@ -138,13 +150,13 @@ def locate(
         places = wrong.reshape(-1).nonzero()[:, 0]
         if count < _SAMPLE_ELEMENTS:
             sample = places[: _SAMPLE_ELEMENTS - count]
-            samples.append([each.reshape(-1)[sample].cpu() for each in (part, parts[0])])
-            index = index or unravelled(start * math.prod(shape[1:]) + int(places[0]), shape)
+            values = (each.reshape(-1)[sample].cpu() for each in (part, parts[0]))
+            samples.append([start * math.prod(shape[1:]) + sample.cpu(), *values])
         count += len(places)
     if not count:
         return None
-    actual, expected = map(torch.cat, zip(*samples))
-    return Difference(count, shape, [hit.nonzero()[:, 0].tolist() for hit in hits], index, actual, expected)
+    places, actual, expected = map(torch.cat, zip(*samples))
+    return Difference(count, shape, [hit.nonzero()[:, 0].tolist() for hit in hits], places, actual, expected)
 
 
 def _period(positions: list[int]) -> int | None:

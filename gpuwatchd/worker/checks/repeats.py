@@ -6,9 +6,8 @@ Atomics change the order from call to call, and split-K from tile to tile. docs/
 
 from __future__ import annotations
 
-import time
 from dataclasses import replace
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import torch
 
@@ -16,51 +15,14 @@ from ..measurement import REPEATS, TILES, Comparison
 from .bitwise import KnownOutput, scrub
 from .bounds import Reference
 from .differences import Difference, difference
+from .reordering import OddCalls
 from .tiles import rolled, usual_tile
 from .verifier import Verifier
+from .workload import Kernel, Workload
 
 # Another order of summation gives another error, but not one this many times larger.
 _LESS_ACCURATE = 4
-_DIFFERENCES_KEPT = 3
-_TRIAL_CALLS = 32
-_TRIAL_SECONDS = 0.5
 _ORDER_FREE_CALLS = 8
-
-
-class Kernel(NamedTuple):
-    """A call on fixed operands. Its first output is checked bit for bit, and all within their bounds."""
-
-    call: Callable[[], Sequence[torch.Tensor]]
-    references: Sequence[Reference]
-    flops: float
-    # The part of that which the first output depends on.
-    share_checked: float = 1.0
-    # How far the operands were rotated, in the first output's dimensions.
-    shifts: tuple[int, ...] = ()
-    # Overwrites those parts of the first output that may hold anything.
-    tidy: Callable[[torch.Tensor], object] | None = None
-
-
-class Workload:
-    """What a case runs at one shape."""
-
-    # Built on library calls whose order of summation cannot be put to the test.
-    may_reorder = False
-    has_order_free_operands = False
-    # The share of its bound that another order of summation may cost, however accurate the usual one is.
-    reordering_error = 0.25
-
-    def kernel(self, placement: int) -> Kernel:
-        """Each placement has the same data in other places, so that it meets other units."""
-        raise NotImplementedError
-
-    def cancelling(self) -> Kernel | None:
-        """The kernel on terms that cancel, so that any change of order shows in most of its output."""
-        return None
-
-    def check_order_free(self, verifier: Verifier, calls: int) -> None:
-        """Check the kernel on operands for which the order of summation cannot matter."""
-        raise NotImplementedError
 
 
 class _Call(NamedTuple):
@@ -84,9 +46,7 @@ class Repeats:
         # The first placement's usual tile, and how close that came to its bound.
         self._tile: tuple[torch.Tensor, float] | None = None
         self._uniform: bool | None = None
-        # Calls that differed from the usual output within rounding, and how the first few did.
-        self._odd_calls: list[int] = []
-        self._differences: list[Difference] = []
+        self._odd = OddCalls(workload, verifier)
         self._flops_compared = 0.0
 
     def start(self, placement: int) -> None:
@@ -119,11 +79,13 @@ class Repeats:
         """Decide what the differences were, and enter the work that was verified."""
         self._release()
         verifier, coverage = self._verifier, self._verifier.coverage
-        deterministic = not (self._odd_calls and self._reorders())
+        deterministic = not (self._odd.numbers and self._odd.are_reordered())
         if deterministic:
             coverage.flops_verified += self._flops_compared
-            for call in self._odd_calls:
-                verifier.note_difference(call, self._differences[0], self._usual_comparison.tensor, REPEATS)
+            for call in self._odd.numbers:
+                verifier.note_difference(
+                    call, self._odd.differences[0], self._usual_comparison.tensor, REPEATS
+                )
         coverage.deterministic = deterministic
         coverage.uniform = self._uniform if deterministic else None
         # A fault can look like another order of summation, but then it shows here too.
@@ -170,14 +132,16 @@ class Repeats:
             tile = usual_tile(output, reference.expected)
             self._tile = tile, reference.compare(tile).ratio
         tile, ratio = self._tile
-        beyond_rounding = self._is_beyond_rounding(whole.ratio, ratio)
-        if self._uniform is False and not beyond_rounding:
+        limit = self._limit_exceeded(whole.ratio, ratio)
+        if self._uniform is False and limit is None:
             return False
         with self._verifier.device.working():
             found = difference(output, rolled(tile, kernel.shifts))
         self._uniform = found is None
-        if found and (beyond_rounding or found.is_one_bit):
-            self._usual_comparison = replace(whole, mismatch=found.mismatch(reference.name, TILES))
+        if found and (limit or found.is_one_bit):
+            self._usual_comparison = replace(
+                whole, mismatch=_evidence(output, reference, found, limit, TILES)
+            )
         return found is None
 
     def _check_waiting(self, kernel: Kernel, usual: KnownOutput) -> None:
@@ -194,55 +158,25 @@ class Repeats:
 
     def _weigh(self, call: _Call, reference: Reference, usual: KnownOutput) -> None:
         """An output that is not the usual one is wrong, unless rounding may yet explain it."""
-        bounded = reference.compare(call.output)
-        wrong = bounded.mismatch or self._is_beyond_rounding(bounded.ratio, self._usual_comparison.ratio)
-        if not wrong and len(self._differences) >= _DIFFERENCES_KEPT:
-            self._odd_calls.append(call.number)
+        bounded, odd = reference.compare(call.output), self._odd
+        limit = self._limit_exceeded(bounded.ratio, self._usual_comparison.ratio)
+        wrong = bounded.mismatch is not None or limit is not None
+        if not (wrong or odd.wants_details):
+            odd.numbers.append(call.number)
         elif found := difference(call.output, usual.band):
             if not wrong:
-                self._odd_calls.append(call.number)
-                self._differences.append(found)
+                odd.numbers.append(call.number)
+                odd.add_details(found, reference)
             elif not (bounded.mismatch and found.is_widespread):
-                self._verifier.note_difference(call.number, found, reference.name, REPEATS)
+                bounded = replace(bounded, mismatch=_evidence(call.output, reference, found, limit, REPEATS))
         self._verifier.note(call.number, bounded)
         scrub(call.output)
 
-    def _is_beyond_rounding(self, ratio: float, other_ratio: float) -> bool:
-        """Whether one of two outputs is far less accurate than the other."""
+    def _limit_exceeded(self, ratio: float, other_ratio: float) -> float | None:
+        """If one of two outputs is far less accurate: the error ratio that rounding could have reached."""
         allowed = 1 if self._workload.may_reorder else self._workload.reordering_error
-        return max(ratio, other_ratio) > max(allowed, _LESS_ACCURATE * min(ratio, other_ratio))
-
-    def _reorders(self) -> bool:
-        """Whether the odd calls are explained by an order of summation that changes."""
-        if self._workload.may_reorder:
-            return True
-        # An output as wide as the accumulator hides no change of order.
-        narrow = self._differences[0].actual.element_size() < 4
-        if not narrow and any(found.is_widespread for found in self._differences):
-            return True
-        cancelling = self._workload.cancelling()
-        changes = self._changes(cancelling or self._workload.kernel(0))
-        if any(found and found.is_widespread for found in changes):
-            return True
-        # Otherwise a new order shows only in the few sums that lie halfway between two narrow values.
-        # So does a frequent fault, which only the order-free check can tell from that.
-        hidden = narrow and cancelling is None and self._workload.has_order_free_operands
-        return hidden and 4 * sum(map(bool, changes)) >= len(changes)
-
-    def _changes(self, kernel: Kernel) -> list[Difference | None]:
-        """How each of some more calls differs from the one before."""
-        device, deadline = self._verifier.device, time.monotonic() + _TRIAL_SECONDS
-        changes: list[Difference | None] = []
-        previous = None
-        while len(changes) < _TRIAL_CALLS and (len(changes) < 4 or time.monotonic() < deadline):
-            output = device.timed(kernel.call)[0][0]
-            self._verifier.coverage.flops_executed += kernel.flops
-            if previous is not None:
-                changes.append(found := difference(output, previous))
-                if found and found.is_widespread:
-                    break
-            previous = output
-        return changes
+        limit = max(allowed, _LESS_ACCURATE * min(ratio, other_ratio))
+        return limit if max(ratio, other_ratio) > limit else None
 
 
 def verify(workload: Workload, verifier: Verifier, *, calls: int = 2, placements: int = 1) -> float:
@@ -267,3 +201,14 @@ def _bounded(kernel: Kernel, number: int, outputs: Sequence[torch.Tensor]) -> _C
     comparisons = [reference.compare(other) for reference, other in zip(kernel.references[1:], others)]
     scrub(*others)
     return _Call(number, output, comparisons)
+
+
+def _evidence(
+    output: torch.Tensor, reference: Reference, found: Difference, limit: float | None, method: str
+) -> dict[str, Any]:
+    """With a `limit`, the output is wrong for its size, and another order may account for part of `found`."""
+    if limit is None:
+        return found.mismatch(reference.name, method)
+    tolerance = limit * reference.bound
+    beyond = reference.locate_beyond(output, tolerance) if found.is_widespread else None
+    return {**(beyond or found).mismatch(reference.name, method), "tolerance": tolerance}

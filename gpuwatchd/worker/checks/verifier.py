@@ -13,7 +13,7 @@ from ..device import Device
 from ..measurement import Comparison, Coverage, Measurement
 from .bitwise import KnownOutput, scrub
 from .bounds import largest
-from .differences import Difference, difference
+from .differences import Difference, difference, locate
 from .tiles import tiled, usual_tile
 
 # Enough to show, 19 times in 20, a fault that strikes one call in 10,000.
@@ -95,13 +95,25 @@ class Verifier:
         return times
 
     def check_alike(
-        self, call: Callable[[], torch.Tensor], expected: torch.Tensor, flops: float, method: str
+        self,
+        call: Callable[[], torch.Tensor],
+        expected: torch.Tensor,
+        flops: float,
+        method: str,
+        allowed: float | None = None,
     ) -> None:
-        """Run a call whose tiles must equal each other. A device may round them all off `expected` alike."""
+        """Run a call whose tiles must equal each other, bit for bit or but for an `allowed` difference.
+
+        A device may round them all off `expected` alike.
+        """
         output, _ = self.device.timed(call)
-        number = self.count(flops)
-        self.coverage.flops_verified += flops
-        if found := difference(output, usual_tile(output, expected)):
+        number, tile = self.count(flops), usual_tile(output, expected)
+        if allowed is None:
+            self.coverage.flops_verified += flops
+            found = difference(output, tile)
+        else:
+            found = locate(output, [tile], lambda part, usual: ~((part - usual).abs() <= allowed))
+        if found:
             self.note_difference(number, found, "output", method)
         scrub(output)
 

@@ -10,13 +10,15 @@ import torch
 
 from ..capacity import budget_bytes
 from ..cases import EMPTY_ROWS, MASKED_DECODE, MASKED_NON_CONTIGUOUS, Case
-from ..checks.repeats import Kernel, verify
+from ..checks.repeats import verify
 from ..checks.tiles import rolled, tiled
 from ..checks.verifier import Verifier
+from ..checks.workload import Kernel
 from ..device import DTYPES, Device
 from ..errors import UnsupportedError
+from ..formats import FORMATS, SHARP_SCORES_FACTOR, SHARP_SCORES_ROUNDINGS
 from ..inputs import Inputs
-from ..measurement import EQUAL_TERMS, Measurement
+from ..measurement import EQUAL_TERMS, SHARP_SCORES, Measurement
 from ..throughput import Rung, measure_throughput
 from .attention_backends import chosen_backend, declined, only_backend
 from .attention_problems import problem_of
@@ -101,16 +103,25 @@ class _Attention(Rung):
         )
 
     def check_order_free(self, verifier: Verifier, calls: int) -> None:
-        """With no scores and one value for every key, the output is that value in any order."""
+        """Identical heads, on operands that try each of the two products in turn."""
         problem = problem_of(*self._problem_key)
         query, key, _ = (each[:1, :1] for each in problem.operands)
-        for _ in range(calls):
-            value = self._inputs.normal(key.shape[-1]).expand(key.shape)
-            operands, options = self._arguments(
-                [torch.zeros_like(query), key, value], torch.ones_like(problem.allowed)
+        every_key = torch.ones_like(problem.allowed)
+        for turn in range(calls):
+            if turn % 2:
+                # Large scores make far more of an operand's lowest bit than any order of summation can.
+                value = self._inputs.significands(*key.shape, digits=8, signed=True)
+                tiles, method = [query * SHARP_SCORES_FACTOR, key, value], SHARP_SCORES
+                allowed = SHARP_SCORES_ROUNDINGS * FORMATS[self._case.dtype].eps
+            else:
+                # With no scores and one value for every key, the output is that value in any order.
+                value = self._inputs.normal(key.shape[-1]).expand(key.shape)
+                tiles, method, allowed = [torch.zeros_like(query), key, value], EQUAL_TERMS, None
+            attend, expected = (
+                _call(*self._arguments(tiles, every_key)),
+                value[:, :, : query.shape[2]].double(),
             )
-            expected = value[:, :, : query.shape[2]].double()
-            verifier.check_alike(_call(operands, options), expected, self._forward_flops, EQUAL_TERMS)
+            verifier.check_alike(attend, expected, self._forward_flops, method, allowed)
 
     def _ask_backend(self, operands: Sequence[torch.Tensor], options: dict[str, Any]) -> None:
         self.backend = backend = chosen_backend(*operands, **options)

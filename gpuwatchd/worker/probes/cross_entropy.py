@@ -8,8 +8,9 @@ import torch
 
 from ..cases import Case
 from ..checks import Reference, relative_error, scrub, to_host
-from ..checks.repeats import Kernel, Workload, verify
+from ..checks.repeats import verify
 from ..checks.verifier import Verifier
+from ..checks.workload import Kernel, Workload
 from ..device import DTYPES, Device
 from ..inputs import Inputs
 from ..measurement import Measurement

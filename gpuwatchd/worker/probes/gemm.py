@@ -13,14 +13,15 @@ import torch
 from ..cases import RUNG, SUSTAINED, THROUGHPUT, Case
 from ..checks import Reference, bits
 from ..checks.differences import Difference
-from ..checks.repeats import Kernel, verify
+from ..checks.repeats import verify
 from ..checks.tiles import rolled, tiled
 from ..checks.verifier import Verifier
+from ..checks.workload import Kernel
 from ..device import Device
 from ..facts import torch_release
 from ..formats import FORMATS
 from ..inputs import Inputs
-from ..measurement import INTEGER_SUMS, ONE_TERM, Measurement
+from ..measurement import INTEGER_SUMS, ONE_TERM, ROUNDED_TERM, Measurement
 from ..throughput import Rung, measure_throughput
 from . import gemm_operands
 from .gemm_formats import Multiply, operand_dtype, products_in, require_shape
@@ -69,9 +70,10 @@ def _check_exactly(product: _Product, verifier: Verifier) -> float:
 class _Product(Rung):
     """A case's product at one shape, in the case's layout."""
 
-    has_order_free_operands = True
+    has_order_free_operands = rounds_once = True
     # Split-K may round each partial sum to the output's precision.
     reordering_error = 1.0
+    outputs_counted = 2
 
     def __init__(
         self, case: Case, device: Device, seed: int, multiply: Multiply, shape: dict[str, int]
@@ -82,6 +84,7 @@ class _Product(Rung):
         self._format = FORMATS[case.dtype]
         self._dtype = operand_dtype(case.dtype, device)
         self._precision = device.precision(case.dtype)
+        self._rounds_to_nearest = True
         self._layout = case.variant.rpartition("_")[2]
         self._batch = (shape["batch"],) if self._layout == "batched" else ()
         self._m, self._n, self._k = m, n, k = shape["m"], shape["n"], shape["k"]
@@ -116,28 +119,42 @@ class _Product(Rung):
         )
 
     def check_one_term(self, verifier: Verifier, turn: int, calls: int = 1) -> None:
-        """The values are on the left in even turns, and on the right in odd ones."""
+        """The values are on the left in even turns, and on the right in odd ones.
+
+        Of eight turns, two span all exponents and the rest a few. In the last four both factors use every
+        bit, which tries the whole multiplier, and their product is rounded once.
+        """
         precision = self._precision
+        format = FORMATS[precision]
+        rounded = turn % 8 >= 4 and format.factor_digits < format.digits and self._rounds_to_nearest
+        format = format._replace(factor_digits=format.digits) if rounded else format
         rows, k, columns = self._exact_sizes[:: -1 if turn % 2 else 1]
         # A Radeon's residue comes from negative terms.
         signed = not self._device.leaves_residue(self.output_dtype)
         operands, expected = gemm_operands.one_term(
-            self._inputs, FORMATS[precision], rows, k, columns, whole_range=turn < 2, signed=signed
+            self._inputs, format, rows, k, columns, whole_range=turn % 8 < 2, signed=signed
         )
         if turn % 2:
             operands, expected = Operands(operands.right.t(), operands.left.t()), expected.t()
         tile = self._output_tile(expected)
         verifier.coverage.precision = precision
-        verifier.check_exact(
-            self._call(operands), tile, self.flops, ONE_TERM, calls=calls, excuse=self._lower_precision
+        method, excuse = (
+            (ROUNDED_TERM, self._rounds_otherwise) if rounded else (ONE_TERM, self._lower_precision)
         )
+        verifier.check_exact(self._call(operands), tile, self.flops, method, calls=calls, excuse=excuse)
         if self._precision != precision:
             self.check_one_term(verifier, turn, calls)
+
+    def _rounds_otherwise(self, found: Difference) -> bool:
+        """A library may truncate, or emulate the format. Either changes last bits all over the output."""
+        if found.is_everywhere and found.relative_size <= 4 * FORMATS[self._precision].eps:
+            self._rounds_to_nearest = False
+        return not self._rounds_to_nearest
 
     def _lower_precision(self, found: Difference) -> bool:
         """A library may choose TF32 shape by shape. That changes nearly every value, by a little."""
         coarser = self._case.dtype == "fp32" and self._precision != _FP32_PRECISIONS[-1]
-        if not (coarser and found.share > 0.85 and found.relative_size < FORMATS["bf16"].eps):
+        if not (coarser and found.share > 0.85 and found.relative_size <= FORMATS["bf16"].eps):
             return False
         self._precision = _FP32_PRECISIONS[_FP32_PRECISIONS.index(self._precision) + 1]
         return True

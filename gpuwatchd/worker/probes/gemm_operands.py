@@ -55,7 +55,11 @@ def one_term(
         high = min(highest, low + (highest - lowest) // 8)
     width = min(k, 127)
     exponents = low + inputs.shuffled(max(rows, high - low + 1))[:rows, None] % (high - low + 1)
-    values = inputs.significands(rows, width, digits=format.digits, signed=signed) * powers_of_two(exponents)
+    values = inputs.significands(rows, width, digits=format.digits, signed=signed)
+    if format.operands == "float32":
+        # A library that rounds these to fewer bits must not carry the largest into infinity.
+        values[values.abs() > 1.99] = 1.5
+    values *= powers_of_two(exponents)
 
     least, most = format.output_exponents
     # Two factors with several bits each may carry into the next exponent.

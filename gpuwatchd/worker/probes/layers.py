@@ -10,9 +10,10 @@ import torch.nn.functional as functional
 
 from ..cases import CONVOLUTION, Case
 from ..checks import Reference, to_host
-from ..checks.repeats import Kernel, Workload, verify
+from ..checks.repeats import verify
 from ..checks.tiles import tiled
 from ..checks.verifier import Verifier
+from ..checks.workload import Kernel, Workload
 from ..device import DTYPES, Device
 from ..formats import FORMATS
 from ..inputs import Inputs
@@ -22,6 +23,7 @@ _EPSILON = 1e-5
 _VOCABULARY = 61
 # What a long sum or an approximate exponential loses in fp32.
 _FP32_ERROR = 16 * FORMATS["fp32"].eps
+_WEIGHT_ROUNDINGS = 3
 _FORWARD_SHARE = 1 / 3
 
 
@@ -110,11 +112,13 @@ class _Layers(Workload):
         if self._case.variant == CONVOLUTION:
             # cuDNN uses TF32 unless it is told not to.
             eps = max(self._device.eps(self._case.dtype, gradient=True), FORMATS["tf32"].eps * gpu)
+        # A CPU adds up a weight's gradient in the weight's own dtype.
+        plain_error = _FP32_ERROR + (0 if by_row else _WEIGHT_ROUNDINGS * eps)
         return Reference(
             name,
             values,
             eps=eps,
-            plain_error=_FP32_ERROR,
+            plain_error=plain_error,
             gpu=gpu,
             least_scale=layer.least_scale,
             by_row=by_row,

@@ -2,10 +2,12 @@
 
 atomics            partial sums are added in the order in which they arrive, as in rocBLAS and in fused
                    attention's backward pass
+rare_atomics       the same, where they mostly arrive in one order
 split_k            the order differs from tile to tile but not from call to call, as in stream-K, in Tensile's
                    staggered loops and in attention that splits its keys
 reduced_precision  partial sums are rounded to the output's dtype, as torch allows cuBLAS by default
 flush_denormals    denormal operands and results become zero, as in MI200's matrix units
+truncation         bf16 outputs are cut off and not rounded, as in some of rocBLAS's kernels
 tf32_by_shape      TF32 is allowed, and the library uses it only for some shapes
 """
 
@@ -13,7 +15,8 @@ import warnings
 
 import torch
 
-MODES = ("atomics", "split_k", "reduced_precision", "flush_denormals", "tf32_by_shape")
+_SPLIT_MODES = ("atomics", "rare_atomics", "split_k", "reduced_precision")
+MODES = (*_SPLIT_MODES, "flush_denormals", "truncation", "tf32_by_shape")
 _SPLITS = 4
 _TILE = 48
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -63,12 +66,15 @@ def _product(modes, left, right, bias=None, alpha=1):
     by_shape = "tf32_by_shape" in modes and left.shape[-1] != 256
     if dtype == torch.float32 and (by_shape or torch.backends.cuda.matmul.fp32_precision == "tf32"):
         left, right = _as_tf32(left), _as_tf32(right)
-    if {"atomics", "split_k", "reduced_precision"}.isdisjoint(modes):
+    if set(_SPLIT_MODES).isdisjoint(modes):
         total = _multiply(left, right)
     else:
         total = _split_product(modes, left, right, dtype)
     total = total if alpha == 1 else alpha * total
-    return flush((total if bias is None else total + bias).to(dtype))
+    total = total if bias is None else total + bias
+    if "truncation" in modes and dtype == torch.bfloat16:
+        total = (total.view(torch.int32) & -(1 << 16)).view(torch.float32)
+    return flush(total.to(dtype))
 
 
 def _split_product(modes, left, right, dtype):
@@ -76,9 +82,10 @@ def _split_product(modes, left, right, dtype):
     parts = torch.stack([_multiply(*pair) for pair in pairs])
     parts = parts.to(dtype) if "reduced_precision" in modes else parts
     total = torch.empty_like(parts[0])
+    shuffled = "atomics" in modes or ("rare_atomics" in modes and torch.rand((), generator=_chance) < 0.05)
     for tile, start in enumerate(range(0, total.shape[-2], _TILE)):
         order = torch.arange(_SPLITS).roll(tile if "split_k" in modes else 0)
-        order = torch.randperm(_SPLITS, generator=_chance) if "atomics" in modes else order
+        order = torch.randperm(_SPLITS, generator=_chance) if shuffled else order
         total[..., start : start + _TILE, :] = sum(
             parts[n, ..., start : start + _TILE, :] for n in order.tolist()
         )
