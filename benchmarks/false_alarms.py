@@ -26,7 +26,7 @@ def become_stand_in(modes: "list[str]") -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="?", type=int, default=200)
-    parser.add_argument("--mode", action="append", help="run on the stand-in GPU, in this mode of kernels.py")
+    parser.add_argument("--mode", action="append", help="run on the stand-in GPU, in this sound mode")
     parser.add_argument("--small", action="store_true", help="use a CPU's shapes on a GPU too")
     arguments = parser.parse_args()
     if arguments.mode:

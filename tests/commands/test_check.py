@@ -68,7 +68,7 @@ def test_a_fault_lands_on_its_case_and_the_rest_still_run(lab, fault, text, outc
     result = failures(status)["gemm/exact_bias-fp16"]
     assert (result["outcome"], result["cause"], result["repeated"], struck()) == (outcome, cause, True, 2)
     assert message in result["message"]
-    assert sum(each["outcome"] == "pass" for each in status["results"]) == 33 - 4 + 6
+    assert sum(each["outcome"] == "pass" for each in status["results"]) == 42 - 4 + 6
     assert (status["exit"], causes(status)) == (1, {cause})
     assert finding(status, cause)["blame"] == "undetermined"
     assert lab.processes() == []
@@ -95,7 +95,7 @@ def test_garbage_on_every_descriptor_changes_no_result(lab):
     struck = lab.python.plant("mm", "garbage", times=40)
     done = lab.run("check", "--probe", "gemm")
     assert (done.returncode, struck()) == (0, 40)
-    assert "33 pass" in done.stdout
+    assert "42 pass" in done.stdout
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_two_cases_dying_of_one_cause_skip_only_their_backend(lab):
         3,
     )
     rest = [r for r in status["results"] if r["case"].startswith("math") and r["outcome"] == "skipped"]
-    assert len(rest) == 16
+    assert len(rest) == 9 * 3 - 2
     assert "hsa_exception" in rest[0]["message"]
     assert {r["outcome"] for r in status["results"] if r["case"].startswith(("flash", "default"))} == {"pass"}
 

@@ -19,7 +19,7 @@ def test_every_case_runs_in_its_gpu_shape(lab):
     status = lab.check()
     assert (status["exit"], healths(status), failures(status)) == (0, {card.id: "healthy"}, {})
     shapes = {result["case"]: result["shape"] for result in status["results"] if result["outcome"] == "pass"}
-    assert len(shapes) == 33 + 57 + 6
+    assert len(shapes) == 39 + 84 + 6 + 21
     assert shapes["flash-many_short-bf16"] == {"batch": 2050, "heads": 12, "tokens": 8, "head_size": 64}
     assert status["gpus"][0]["identity_confirmed"] is True
     assert status["environments"][0]["runtime"] == "rocm 6.4.43482"

@@ -23,7 +23,8 @@ class Disk:
 
     def forbid_writes(self):
         # A file system with open files cannot be remounted, so it is covered by a read-only view of itself.
-        self._run('mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"')
+        # The view is made aside: in place, the daemon could open a file in it before it was read-only.
+        self._run('mkdir "$0.view" && mount --bind -o ro "$0" "$0.view" && mount --move "$0.view" "$0"')
         return lambda: self._run('mount -o remount,bind,rw "$0"')
 
     def _run(self, script):

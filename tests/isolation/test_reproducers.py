@@ -22,7 +22,7 @@ from gpuwatchd.worker.checks import bits
 from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.session import run_case
 from tests.doubles import silicon
-from tests.doubles.interpreter import kernels
+from tests.doubles.interpreter import sound_kernels
 from tests.isolation.scripted import LAB, OLD, A, case_named, gather, result, scene, when
 from tests.probes.test_detection import Replace, Tamper
 
@@ -181,7 +181,7 @@ def test_where_the_order_changes_it_looks_only_for_an_error_beyond_rounding(tmp_
     mismatch = Mismatch(tensor="output", index=(), expected="", actual="", method="repeats", tolerance=3e-6)
     script = script_for(setup, result(setup, "wrong", mismatch=mismatch)).replace('"cuda"', '"cpu"')
     (path := tmp_path / "repro.py").write_text(script)
-    library = kernels.install(["atomics"])
+    library = sound_kernels.install(["atomics"])
     try:
         runpy.run_path(str(path))
         with (

@@ -220,6 +220,8 @@ def test_any_batch_and_length_passes(batch, tokens):
 
 def test_a_single_row_or_element_passes():
     keys = [key for key in CASES if key.startswith(("gemm/random", "gemm/exact", "cross_entropy/vocab16"))]
+    # A CPU has no TF32, and 8-bit products take no such sizes.
+    keys = [key for key in keys if not key.endswith(("tf32", "int8", "fp8"))]
     for seed in range(20):
         for key in keys:
             shape = {"batch": 1} if key.startswith("cross") else {"m": 1, "n": 1, "k": 1 + 12 * seed}

@@ -12,7 +12,7 @@ from gpuwatchd.worker.formats import FORMATS
 from gpuwatchd.worker.probes.gemm_formats import operand_dtype, products_in
 from gpuwatchd.worker.session import run_case
 from tests.doubles import silicon
-from tests.doubles.interpreter import kernels
+from tests.doubles.interpreter import sound_kernels
 from tests.probes.test_detection import CASES, Replace, Tamper, one_thread, run  # noqa: F401
 from tests.probes.test_real_devices import on_the_host
 
@@ -22,7 +22,7 @@ KEYS = [key for key in CASES if key.startswith(("gemm", "attention/default", "at
 @pytest.fixture
 def in_mode():
     libraries = []
-    yield lambda *modes: libraries.append(kernels.install(modes))
+    yield lambda *modes: libraries.append(sound_kernels.install(modes))
     for library in libraries:
         library._destroy()
 
@@ -116,7 +116,7 @@ def test_a_flip_and_a_wrong_head_are_caught_where_the_order_differs_by_tile(in_m
 
 def test_tf32_that_the_canary_does_not_meet_is_found_in_the_case(in_mode):
     def only_in_large_products(multiply, left, right):
-        return multiply(*(kernels._as_tf32(each) if len(left) > 32 else each for each in (left, right)))
+        return multiply(*(sound_kernels._as_tf32(each) if len(left) > 32 else each for each in (left, right)))
 
     with Replace("matmul", only_in_large_products):
         results = [run("gemm/exact_plain-fp32", seed) for seed in range(45, 70)]

@@ -169,7 +169,7 @@ def test_an_upgrade_after_which_no_worker_starts_regresses(lab, stack, start, up
     else:
         write(stack.packages / "torch-2.7.0.dist-info/METADATA", "")
     comparison, _ = verdict_after(start(), 0)
-    assert (comparison["verdict"], comparison["changes"]["broke"]) == ("regressed", 3)
+    assert (comparison["verdict"], comparison["changes"]["broke"]) == ("regressed", 4)
 
 
 def test_a_comparison_that_is_due_is_not_reported_as_good(lab, stack, start):

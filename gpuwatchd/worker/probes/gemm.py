@@ -83,7 +83,6 @@ class _Product(Rung):
         self._inputs = Inputs(seed, case.key, torch.float64)
         self._format = FORMATS[case.dtype]
         self._dtype = operand_dtype(case.dtype, device)
-        self._precision = device.precision(case.dtype)
         self._rounds_to_nearest = True
         self._layout = case.variant.rpartition("_")[2]
         self._batch = (shape["batch"],) if self._layout == "batched" else ()
@@ -158,6 +157,11 @@ class _Product(Rung):
             return False
         self._precision = _FP32_PRECISIONS[_FP32_PRECISIONS.index(self._precision) + 1]
         return True
+
+    @cached_property
+    def _precision(self) -> str:
+        """Found late: finding it takes an unchecked product, and a worker's first should be checked."""
+        return self._device.precision(self._case.dtype)
 
     @property
     def _exact_sizes(self) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ raises as it does on a GPU. Visibility masks select among the given GPUs as the 
 import os
 import types
 
-import kernels
+import sound_kernels
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -117,7 +117,7 @@ def install(gpus, on_init):
     install_runtime()
     install_mixed_precision()
     install_collectives()
-    kernels.install(gpus[0].get("modes", ()))
+    sound_kernels.install(gpus[0].get("modes", ()))
     HostAsCuda().__enter__()
 
 
