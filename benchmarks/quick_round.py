@@ -1,4 +1,4 @@
-"""A whole `gpuwatchd check` beside `python -c "import torch"`, in turns. The target is at most 4 times."""
+"""A whole `gpuwatchd check` beside `python -c "import torch"`, in turns. The target is at most 2.5 times."""
 
 import statistics
 import subprocess
