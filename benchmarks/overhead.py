@@ -22,7 +22,7 @@ from tests.overhead.host import SteadyHost
 VENDORS = ("amd", "nvidia")
 FEW = 8
 SCRAPE_SHARE = 0.5
-MOST_MIB = 55
+MOST_MIB = 70
 TIMES_BARE_PYTHON = 10
 STATUS_FORMS = ("status", "status --json")
 

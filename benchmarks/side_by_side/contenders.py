@@ -5,7 +5,7 @@ import http.client
 import shutil
 import socket
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -32,9 +32,8 @@ class Contender:
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 
 
-def scrape(connection: http.client.HTTPConnection) -> bytes:
-    """Uncompressed, which spares the peers work that gpuwatchd never does."""
-    connection.request("GET", "/metrics")
+def scrape(connection: http.client.HTTPConnection, headers: Mapping[str, str] | None = None) -> bytes:
+    connection.request("GET", "/metrics", headers=dict(headers or {}))
     response = connection.getresponse()
     assert response.status == http.client.OK, response.status
     return response.read()

@@ -15,6 +15,7 @@ from benchmarks.side_by_side.contenders import Contender, scrape
 
 _SCRAPES = 300
 _LAUNCHES = 15
+_AS_PROMETHEUS = {"Accept": "application/openmetrics-text;version=1.0.0", "Accept-Encoding": "gzip"}
 
 
 class Scrape(NamedTuple):
@@ -42,7 +43,7 @@ def median_scrapes(contenders: Sequence[Contender]) -> dict[Contender, Scrape]:
         for _ in range(_SCRAPES):
             for each in random.sample(contenders, len(contenders)):
                 start = time.perf_counter()
-                scrape(connections[each])
+                scrape(connections[each], _AS_PROMETHEUS)
                 times[each].append(time.perf_counter() - start)
     return {each: Scrape(statistics.median(times[each]), series[each]) for each in contenders}
 

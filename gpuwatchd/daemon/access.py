@@ -6,16 +6,13 @@ import codecs
 import hmac
 import os
 import re
+import ssl
 import stat
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.model.errors import UsageError
-
-# Elsewhere it is imported only once TLS is configured: see without_openssl.py.
-if TYPE_CHECKING:
-    import ssl
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_TOKEN_CHARACTERS = 4096
@@ -23,7 +20,9 @@ _MAX_TOKEN_CHARACTERS = 4096
 
 @dataclass(frozen=True)
 class Access:
-    tls: "ssl.SSLContext | None" = None
+    """The TLS context, the allowed client names and the token, each of which is optional."""
+
+    tls: ssl.SSLContext | None = None
     client_names: frozenset[str] = frozenset()
     token: bytes | None = field(default=None, repr=False)
 
@@ -90,9 +89,7 @@ def _token(path: str) -> bytes:
     return token
 
 
-def _tls_context(settings: ServingSettings) -> "ssl.SSLContext":
-    import ssl
-
+def _tls_context(settings: ServingSettings) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.options |= ssl.OP_NO_RENEGOTIATION
@@ -105,7 +102,7 @@ def _tls_context(settings: ServingSettings) -> "ssl.SSLContext":
     return context
 
 
-def _load_certificates(context: "ssl.SSLContext", setting: str, path: str) -> None:
+def _load_certificates(context: ssl.SSLContext, setting: str, path: str) -> None:
     if b"CERTIFICATE-----" not in _read(setting, path):
         raise UsageError(
             f"serving.{setting} {path} holds no PEM certificate; name a file with a BEGIN CERTIFICATE line"
@@ -116,9 +113,7 @@ def _load_certificates(context: "ssl.SSLContext", setting: str, path: str) -> No
         raise UsageError(f"serving.{setting} {path} holds a damaged certificate; copy it again") from None
 
 
-def _load_identity(context: "ssl.SSLContext", certificate: str, key: str) -> None:
-    import ssl
-
+def _load_identity(context: ssl.SSLContext, certificate: str, key: str) -> None:
     # Tried alone first, because OpenSSL's error does not say which of the two files is at fault.
     _load_certificates(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "certificate_file", certificate)
     setting, key = ("key_file", key) if key else ("certificate_file", certificate)

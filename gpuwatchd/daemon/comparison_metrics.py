@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import get_args
 
-from gpuwatchd.daemon.families import family
+from gpuwatchd.daemon.families import Family, family
 from gpuwatchd.model.comparison import VERDICTS, ChangeKind
 from gpuwatchd.model.status import Status
 
 _PLACE = ("gpu", "environment")
 
 
-def comparison_families(status: Status) -> Iterator[str]:
+def comparison_families(status: Status) -> Iterator[Family]:
     baselines = [((each.gpu, each.environment), each) for each in status.baselines]
     yield family(
         "baseline_timestamp_seconds",

@@ -1,51 +1,53 @@
-"""A metric family in Prometheus' text format.
+"""Metric families, each rendered by prometheus-client at most once in each format."""
 
-The bytes are those that prometheus-client gives. That library would cost the daemon 3 MiB, and most of its
-CPU between rounds.
-"""
-
-import functools
-import math
 from collections.abc import Iterable, Sequence
 
-# Each has the values of its labels, and its own. One without a value is left out.
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.openmetrics.exposition import generate_latest as generate_openmetrics
+
+# Pairs of label values and a sample's value. A pair whose value is None is left out.
 Series = Iterable[tuple[Sequence[object], float | None]]
 
-_NOT_FINITE = {"inf": "+Inf", "-inf": "-Inf", "nan": "NaN"}
-# From here on Go writes an exponent, and from there on Python does too.
-_GO_EXPONENT, _PYTHON_EXPONENT = 1e6, 1e16
+_END_OF_OPENMETRICS = b"# EOF\n"
 
 
-def family(name: str, meaning: str, labels: Sequence[str], series: Series, prefix: str = "gpuwatchd_") -> str:
-    """Empty if it has no series. Of several with the same labels, the last counts."""
-    name = prefix + name
-    pairs = ",".join(f'{label}="{{{labels.index(label)}}}"' for label in sorted(labels))
-    series_name = (name + "{{" + pairs + "}}" if labels else name).format
-    unique = {series_name(*map(_label_value, values)): value for values, value in series}
-    lines = "".join([f"{key} {_number(value)}\n" for key, value in unique.items() if value is not None])
-    kind = "counter" if name.endswith("_total") else "gauge"
-    return lines and f"# HELP {name} {_escaped(meaning)}\n# TYPE {name} {kind}\n{lines}"
+class Family:
+    """One metric and its series, as a collector for prometheus-client. It does not change."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        self.name = name
+        self._metric = metric
+        self._rendered: dict[bool, bytes] = {}
+
+    def collect(self) -> list[Metric]:
+        return [self._metric] if self._metric.samples else []
+
+    def rendered(self, *, openmetrics: bool) -> bytes:
+        if openmetrics not in self._rendered:
+            text = generate_openmetrics(self) if openmetrics else generate_latest(self)
+            self._rendered[openmetrics] = text.removesuffix(_END_OF_OPENMETRICS)
+        return self._rendered[openmetrics]
 
 
-def exposition(families: Iterable[str]) -> bytes:
-    return "".join(families).encode(errors="replace")
+def family(
+    name: str, meaning: str, labels: Sequence[str], series: Series, prefix: str = "gpuwatchd_"
+) -> Family:
+    """A counter if the name ends in `_total`, else a gauge. Of series with equal labels, the last counts."""
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    metric = kind(prefix + name, meaning, labels=labels)
+    for values, value in {tuple(map(_label_value, values)): value for values, value in series}.items():
+        if value is not None:
+            metric.add_metric(values, value)
+    return Family(prefix + name, metric)
 
 
-def _escaped(text: str) -> str:
-    return text.replace("\\", r"\\").replace("\n", r"\n")
+def exposition(families: Iterable[Family], *, openmetrics: bool = False) -> bytes:
+    """The body of a scrape, in Prometheus' text format or in OpenMetrics."""
+    text = b"".join(each.rendered(openmetrics=openmetrics) for each in families)
+    return text + _END_OF_OPENMETRICS if openmetrics else text
 
 
-# The same few GPUs, sensors and kinds come again in every family of every sample.
-@functools.lru_cache(maxsize=512, typed=True)
 def _label_value(value: object) -> str:
-    return "" if value is None else _escaped(str(value)).replace('"', r"\"")
-
-
-def _number(value: float) -> str:
-    text = repr(float(value))
-    if not math.isfinite(value):
-        return _NOT_FINITE[text]
-    if not _GO_EXPONENT <= float(value) < _PYTHON_EXPONENT:
-        return text
-    whole, _, fraction = text.partition(".")
-    return f"{whole[0]}.{whole[1:]}{fraction}".rstrip("0").rstrip(".") + f"e+{len(whole) - 1:02d}"
+    # A lone surrogate, as from a file name that is not UTF-8, would fail the whole scrape.
+    return "" if value is None else str(value).encode(errors="replace").decode()

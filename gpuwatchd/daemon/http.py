@@ -1,6 +1,7 @@
-"""A small read-only HTTP server, in which no client can delay another.
+"""The read-only HTTP server: routes, access, and the limits that keep one client from delaying another.
 
-Clients at each stage have room of their own. So any number of silent ones pushes out only other silent ones,
+Tornado has no limit on connections, and they share the descriptors that the database and the workers need.
+Clients at each stage have a limit of their own. So silent ones push out only other silent ones,
 and those stuck in a handshake or a request never cost a scrape its connection.
 """
 
@@ -12,10 +13,9 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import get_args
 
-import h11
-
 from gpuwatchd.daemon.access import Access
-from gpuwatchd.daemon.http_connection import Connection, Reply, Stage
+from gpuwatchd.daemon.http_connection import Connection, Stage
+from gpuwatchd.daemon.http_messages import Reply, Request
 from gpuwatchd.daemon.listener import Acceptor, bound_address, listening_socket
 from gpuwatchd.model.errors import UsageError
 
@@ -33,7 +33,9 @@ _CHALLENGES = tuple(("WWW-Authenticate", f'{scheme} realm="gpuwatchd"') for sche
 
 
 class HttpServer:
-    def __init__(self, routes: Mapping[str, Callable[[], Reply]]) -> None:
+    """Serves the routes on one address, which may change in a reload, as may the access rules."""
+
+    def __init__(self, routes: Mapping[str, Callable[[Request], Reply]]) -> None:
         self.access = Access()
         self._routes = routes
         self._loop = asyncio.get_running_loop()
@@ -70,8 +72,10 @@ class HttpServer:
         for client in self._every_client():
             client.drop()
 
-    def answer(self, request: h11.Request, client: Connection) -> Reply:
-        path = request.target.partition(b"?")[0].decode("ascii", "replace")
+    def answer(self, request: Request, client: Connection) -> Reply:
+        if self.access.tls and not client.uses_tls:
+            return Reply(400, b"this port speaks TLS; use https://\n")
+        path = request.path
         refusal = self._refusal(request, client)
         if refusal is None:
             self.place(client, "admitted")
@@ -81,10 +85,10 @@ class HttpServer:
         route = self._routes.get(path)
         if route is None:
             return Reply(404, f"not found; try {', '.join(self._routes)}\n".encode())
-        if request.method not in (b"GET", b"HEAD"):
+        if request.method not in ("GET", "HEAD"):
             return Reply(405, b"this server is read-only\n")
         try:
-            return route()
+            return route(request)
         except Exception:
             logger.exception("cannot answer %s", path)
             return Reply(500, b"gpuwatchd failed; see its log\n")
@@ -108,12 +112,12 @@ class HttpServer:
             self._next_refusal_log = self._loop.time() + _REFUSAL_LOG_SECONDS
             logger.info("turned away %s: %s (logged at most once a minute)", client.peer, reason)
 
-    def _refusal(self, request: h11.Request, client: Connection) -> Reply | None:
+    def _refusal(self, request: Request, client: Connection) -> Reply | None:
         if not self.access.accepts_certificate(client.certificate):
             if client.certificate:
                 return Reply(403, b"the client certificate has none of the allowed names\n")
             return Reply(403, b"a client certificate is required\n")
-        header = next((value for name, value in request.headers if name == b"authorization"), b"")
+        header = request.headers.get("Authorization", "").encode("latin-1")
         if not self.access.accepts_authorization(header):
             return Reply(401, b"the token is missing or wrong\n", headers=_CHALLENGES)
         return None
@@ -142,7 +146,6 @@ class HttpServer:
         client = Connection(self, accepted, peer)
         self.place(client, "silent")
         self._sweep = self._sweep or self._loop.call_later(_SWEEP_SECONDS, self._drop_overdue)
-        client.advance()
 
     def _drop_overdue(self) -> None:
         for client in self._every_client():

@@ -1,9 +1,5 @@
 """The daemon's main thread: start, signals, reloads and stop."""
 
-import gpuwatchd.daemon.without_openssl  # noqa: F401
-
-# isort: split
-
 import asyncio
 import concurrent.futures
 import contextlib
@@ -19,7 +15,7 @@ from urllib.parse import urlsplit
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.access import Access, load_access
 from gpuwatchd.daemon.http import HEALTH_PATH, HttpServer
-from gpuwatchd.daemon.http_connection import Reply
+from gpuwatchd.daemon.http_messages import Reply
 from gpuwatchd.daemon.listener import listening_socket
 from gpuwatchd.daemon.log_output import LogOutput
 from gpuwatchd.daemon.publisher import Publisher
@@ -155,10 +151,10 @@ class _Daemon:
         self._service = Service(prepared.configuration, store, prepared.classifier, publisher)
         self._http = HttpServer(
             {
-                "/": lambda: publisher.page(self._service.problem()),
+                "/": lambda _: publisher.page(self._service.problem()),
                 "/metrics": publisher.metrics,
-                HEALTH_PATH: self._healthz,
-                "/api/v1/status": publisher.status,
+                HEALTH_PATH: lambda _: self._healthz(),
+                "/api/v1/status": lambda _: publisher.status(),
             }
         )
         self._status_sender: StatusSender | None = None

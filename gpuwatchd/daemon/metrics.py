@@ -1,10 +1,10 @@
-"""Rendering the state as Prometheus text. docs/metrics.md lists every series."""
+"""The state as metric families. docs/metrics.md lists every series."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpuwatchd.daemon.comparison_metrics import comparison_families
-from gpuwatchd.daemon.families import exposition, family
+from gpuwatchd.daemon.families import Family, family
 from gpuwatchd.daemon.telemetry_metrics import telemetry_families
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -14,58 +14,57 @@ from gpuwatchd.model.results import OUTCOMES, Result
 from gpuwatchd.model.status import Status
 from gpuwatchd.worker.cases import QUICK_PROBES
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _PROBE = ("gpu", "environment", "probe")
 # These start at zero, so that `increase` sees their first occurrence.
 _FORESEEN_FAILURES = ("hsa_exception", "blas_init_failed", "wrong_result", "crashed", "unclassified")
 
 
 class _Part:
-    """Families that are rendered again only when what they are made from has changed."""
+    """Families that are made, and so rendered, again only when their source has changed."""
 
     def __init__(self) -> None:
         self._source: object = None
-        self._text = b""
+        self._families: list[Family] = []
 
-    def text(self, source: object, families: Callable[[], Iterable[str]]) -> bytes:
+    def families(self, source: object, make: Callable[[], Iterable[Family]]) -> list[Family]:
         if source != self._source:
-            self._text = exposition(families())
+            self._families = list(make())
         # Even if equal, so that the next comparison is one of identities and the old one can be freed.
         self._source = source
-        return self._text
+        return self._families
 
 
-class MetricsRenderer:
-    """Most series change only with a round, and a new reading must not cost their rendering."""
+class MetricsCollector:
+    """Makes the families of each state. Most change only with a round, and are kept across readings."""
 
     def __init__(self) -> None:
         self._counters, self._comparisons, self._probes = _Part(), _Part(), _Part()
 
-    def render(
+    def families(
         self,
         status: Status,
         records: Sequence[ProbeRecord],
         tallies: Iterable[Tally],
         sample: HostSample | None,
         flags: dict[str, bool],
-    ) -> bytes:
+    ) -> list[Family]:
         gpus = [gpu.id for gpu in status.gpus if gpu.state != "partitioned"]
         environments = [environment.name for environment in status.environments]
         probes = list(dict.fromkeys((*QUICK_PROBES, *(result.probe for result in status.results))))
         counted = (gpus, environments, probes, list(tallies))
-        parts = (
-            exposition((*_daemon_families(status, flags), *_gpu_families(status))),
-            self._counters.text(counted, lambda: _counter_families(*counted)),
-            self._comparisons.text(
+        return [
+            *_daemon_families(status, flags),
+            *_gpu_families(status),
+            *self._counters.families(counted, lambda: _counter_families(*counted)),
+            *self._comparisons.families(
                 (status.baselines, status.comparisons), lambda: comparison_families(status)
             ),
-            exposition(telemetry_families(sample) if sample else ()),
-            self._probes.text(records, lambda: _probe_families(records)),
-        )
-        return b"".join(parts)
+            *(telemetry_families(sample) if sample else ()),
+            *self._probes.families(records, lambda: _probe_families(records)),
+        ]
 
 
-def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[str]:
+def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Family]:
     yield family("build_info", "The version of gpuwatchd.", ["version"], [([status.version], 1)])
     yield family(
         "state_timestamp_seconds",
@@ -83,7 +82,7 @@ def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[str]:
     )
 
 
-def _gpu_families(status: Status) -> Iterator[str]:
+def _gpu_families(status: Status) -> Iterator[Family]:
     gpus = status.gpus
     yield family(
         "gpu_info",
@@ -114,7 +113,7 @@ def _gpu_families(status: Status) -> Iterator[str]:
 
 def _counter_families(
     gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], tallies: Sequence[Tally]
-) -> Iterator[str]:
+) -> Iterator[Family]:
     counts = {(tally.metric, *tally.labels.values()): tally.value for tally in tallies}
     runs = [
         (gpu, environment, probe, outcome)
@@ -146,7 +145,7 @@ def _counter_families(
     )
 
 
-def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[str]:
+def _probe_families(records: Sequence[ProbeRecord]) -> Iterator[Family]:
     ran = [((r.gpu, r.environment, r.probe), r) for r in records if r.outcome != "skipped"]
     yield family(
         "probe_success",

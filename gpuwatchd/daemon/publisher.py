@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import msgspec
 
 from gpuwatchd.config.serving import ServingSettings
-from gpuwatchd.daemon.families import exposition, family
-from gpuwatchd.daemon.http_connection import Reply
-from gpuwatchd.daemon.metrics import CONTENT_TYPE, MetricsRenderer
+from gpuwatchd.daemon.families import Family, exposition, family
+from gpuwatchd.daemon.http_messages import Reply, Request
+from gpuwatchd.daemon.metrics import MetricsCollector
 from gpuwatchd.daemon.page.document import status_page
 from gpuwatchd.daemon.rocm_names import rocm_families
+from gpuwatchd.daemon.scrapes import Format, Scrapes
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.daemon.textfile import Textfile
 from gpuwatchd.model.errors import UsageError
@@ -38,13 +39,13 @@ class _Edition:
     status: Status
     records: Sequence[ProbeRecord]
     events: Sequence[Event]
-    metrics: Reply
+    scrapes: Scrapes
     json: Reply | None = None
     page: tuple[str | None, Reply] | None = None
 
 
 class Publisher:
-    """`metrics`, `status` and `page` take no lock, and need `publish` to have run."""
+    """The latest state, for clients. `metrics`, `status` and `page` take no lock, and follow `publish`."""
 
     def __init__(self, store: Store, notifier: Notifier) -> None:
         self.reload_error: str | None = None
@@ -52,7 +53,9 @@ class Publisher:
         self._notifier = notifier
         self._settings = ServingSettings()
         self._textfile: Textfile | None = None
-        self._renderer = MetricsRenderer()
+        self._collector = MetricsCollector()
+        # Those that scrapers have asked for. Each new state is rendered in them before it is served.
+        self._formats: frozenset[Format] = frozenset()
         self._mutex = threading.Lock()
         self._edition: _Edition | None = None
 
@@ -80,19 +83,20 @@ class Publisher:
                     verdict.sample,
                 )
             flags = {"reload": self.reload_error is None, "store": store_error is None}
-            metrics = self._renderer.render(status, records, tallies, sample, flags)
-            metrics += exposition(_optional_families(self._settings, status, textfile_error))
+            families = self._collector.families(status, records, tallies, sample, flags)
+            families += _optional_families(self._settings, status, textfile_error)
             before = self._edition
-            self._edition = _Edition(
-                status, records, self._recent_events(), Reply(200, metrics, CONTENT_TYPE)
-            )
+            self._edition = _Edition(status, records, self._recent_events(), Scrapes(families, self._formats))
             if textfile:
-                textfile.offer(metrics)
+                textfile.offer(exposition(families))
             self._notifier.status(_one_line(status, self.reload_error))
             _log_changes(before.status if before else None, status)
 
-    def metrics(self) -> Reply:
-        return self._latest().metrics
+    def metrics(self, request: Request) -> Reply:
+        wanted = Format.of(request)
+        self._formats |= {wanted}
+        names = {name.decode(errors="replace") for name in request.query_arguments.get("name[]", ())}
+        return self._latest().scrapes.reply(wanted, names)
 
     def status(self) -> Reply:
         edition = self._latest()
@@ -121,7 +125,7 @@ class Publisher:
 
 def _optional_families(
     settings: ServingSettings, status: Status, textfile_error: str | None
-) -> Iterator[str]:
+) -> Iterator[Family]:
     if settings.textfile:
         meaning = "0 if the last write of the file for node_exporter failed."
         yield family("textfile_success", meaning, [], [([], textfile_error is None)])

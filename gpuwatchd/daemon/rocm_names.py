@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gpuwatchd.config.serving import RocmNames
-from gpuwatchd.daemon.families import family
+from gpuwatchd.daemon.families import Family, family
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.status import GpuStatus, Status
 from gpuwatchd.model.telemetry import Readings
@@ -23,7 +23,7 @@ _LOCATIONS = {"temp1": "sensor1"}
 _Row = tuple[str, tuple[str, ...], float | None]
 
 
-def rocm_families(status: Status, tool: RocmNames) -> list[str]:
+def rocm_families(status: Status, tool: RocmNames) -> list[Family]:
     series: dict[str, list[tuple[tuple[str, ...], float | None]]] = {name: [] for name in _GAUGES}
     # Through amd-smi, that exporter repeats the whole memory as the part that the host can see.
     prefix, memory_types = ("", ("vram", "vis")) if tool == "amd-smi" else ("card", ("vram",))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
-from gpuwatchd.daemon.families import family
+from gpuwatchd.daemon.families import Family, family
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import Readings
 
@@ -101,7 +101,7 @@ _SPECS = (
 )
 
 
-def telemetry_families(sample: HostSample) -> Iterator[str]:
+def telemetry_families(sample: HostSample) -> Iterator[Family]:
     for spec in _SPECS:
         rows = (
             ((gpu, *labels), value)
@@ -113,7 +113,7 @@ def telemetry_families(sample: HostSample) -> Iterator[str]:
     yield from _collector_families(sample)
 
 
-def _process_families(sample: HostSample) -> Iterator[str]:
+def _process_families(sample: HostSample) -> Iterator[Family]:
     counts = (((gpu,), sum(not each.graphics for each in found)) for gpu, found in sample.processes.items())
     yield family("gpu_processes", "Processes computing on the GPU.", ("gpu",), counts)
     by_user: Counter[tuple[str, ...]] = Counter()
@@ -126,7 +126,7 @@ def _process_families(sample: HostSample) -> Iterator[str]:
     yield family("gpu_user_memory_bytes", "GPU memory held by a user.", ("gpu", "user"), by_user.items())
 
 
-def _collector_families(sample: HostSample) -> Iterator[str]:
+def _collector_families(sample: HostSample) -> Iterator[Family]:
     for name, field, help_text in (
         (
             "success",

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
+from gpuwatchd.daemon.families import exposition
 from gpuwatchd.daemon.telemetry_metrics import telemetry_families
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus, Readings
 
 
 def scrape(sample):
-    return "".join(telemetry_families(sample))
+    return exposition(telemetry_families(sample)).decode()
 
 
 def series(text):

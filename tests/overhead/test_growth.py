@@ -5,10 +5,12 @@ import sys
 import threading
 
 import pytest
+from tornado.httputil import RequestStartLine
 
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.daemon import families
 from gpuwatchd.daemon.due import QuickLevel
+from gpuwatchd.daemon.http_messages import Request
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.health import stack_fingerprint
@@ -24,6 +26,7 @@ from gpuwatchd.store.folder import prepare_state_folder
 from gpuwatchd.worker.cases import FULL_PROBES, cases_of
 from tests.overhead.host import SteadyHost
 
+SCRAPE = Request(start_line=RequestStartLine("GET", "/metrics", "HTTP/1.0"))
 COUNTS = (2, 4, 16)
 
 
@@ -89,7 +92,7 @@ def watching(host):
         machine.observe()
         pass_every_probe(machine)
         turn()
-        assert publisher.metrics().body.count(b'state="healthy"} 1.0') == len(host.gpus)
+        assert publisher.metrics(SCRAPE).body.count(b'state="healthy"} 1.0') == len(host.gpus)
         yield turn, publisher
 
 
@@ -117,7 +120,7 @@ def test_the_samplers_work_is_linear(tmp_path):
 def test_a_new_reading_is_served_without_rendering_the_probes_again(tmp_path, unchanged, monkeypatch):
     host = SteadyHost(tmp_path, "amd", 1)
     with watching(host) as (turn, publisher):
-        served = publisher.metrics().body.count(unchanged)
+        served = publisher.metrics(SCRAPE).body.count(unchanged)
         host.gpus[0].write("gpu_busy_percent", 77)
         rendered = []
         monkeypatch.setattr(
@@ -125,7 +128,7 @@ def test_a_new_reading_is_served_without_rendering_the_probes_again(tmp_path, un
             lambda name, *rest: rendered.append(name) or families.family(name, *rest),
         )
         turn()
-        body = publisher.metrics().body
+        body = publisher.metrics(SCRAPE).body
     assert b'gpuwatchd_gpu_utilization_ratio{gpu="0000:63:00.0"} 0.77' in body
     assert body.count(unchanged) == served > 2
     assert "gpu_health" in rendered

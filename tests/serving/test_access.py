@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.daemon.access import load_access
 from gpuwatchd.model.errors import UsageError
+from tests.lab import eventually
 from tests.serving.clients import BEARER, TOKEN, Authority, ask, read_to_end, serve
 
 GUARDED = ("/", "/metrics", "/api/v1/status", "/nope")
@@ -62,6 +63,14 @@ def test_client_certificates_guard_all_but_healthz(resting_lab, authority):
             daemon.ask("/metrics", client)
     with daemon.raw(b"GET /metrics HTTP/1.1\r\nHost: x\r\n\r\n") as plain:
         assert read_to_end(plain).endswith(b"this port speaks TLS; use https://\n")
+
+
+def test_a_failed_handshake_is_logged_with_its_reason(resting_lab, authority):
+    resting_lab.configure("serving", **authority.issue(), client_ca_file=str(authority.file))
+    daemon = serve(resting_lab)
+    with pytest.raises((ssl.SSLError, ConnectionError)):
+        daemon.ask("/metrics", authority.client("prom.example", not_after=datetime(2020, 1, 1)))
+    eventually(lambda: "the TLS handshake failed: certificate has expired" in daemon.log, "the refusal")
 
 
 def test_a_reload_rereads_certificates_and_token_and_a_bad_one_keeps_the_old(resting_lab, authority):

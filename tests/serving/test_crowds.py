@@ -4,6 +4,7 @@ import contextlib
 import resource
 import socket
 import ssl
+import struct
 
 import psutil
 import pytest
@@ -108,7 +109,10 @@ def test_odd_requests(resting_lab):
         (b"GET /healthz HTTP/1.0\r\n\r\n", [b"200"]),
         (healthz + b"\r\n" + healthz + b"\r\n" + SCRAPE, [b"200"] * 3),
         (healthz + b"Content-Length: 1000000000\r\n\r\n" + SCRAPE, [b"200"]),
-        (healthz + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n", [b"400"]),
+        (healthz + b"Transfer-Encoding: chunked\r\n\r\n" + SCRAPE, [b"200"]),
+        (b"HEAD /metrics HTTP/1.1\r\nHost: x\r\n\r\n" + SCRAPE, [b"200"] * 2),
+        (b"DELETE /metrics HTTP/1.0\r\n\r\n", [b"405"]),
+        (b"hello\r\n\r\n", [b"400"]),
         (b"GET /healthz HTTP/1.1\r\n\r\n", [b"400"]),
         (b"GET /../etc/passwd HTTP/1.0\r\n\r\n", [b"404"]),
         (client_hello(ssl.create_default_context()), [b"400"]),
@@ -116,6 +120,44 @@ def test_odd_requests(resting_lab):
         with daemon.raw(request) as client:
             lines = read_to_end(client).splitlines()
         assert [line.split()[1] for line in lines if line.startswith(b"HTTP/1.1 ")] == statuses, request
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_clients_that_break_off_leave_no_connection_and_little_in_the_log(resting_lab, authority, scheme):
+    tls = authority.client() if scheme == "https" else None
+    resting_lab.configure("serving", **(authority.issue() if tls else {}))
+    daemon = serve(resting_lab)
+    process, logged = psutil.Process(daemon.process.pid), len(daemon.log.splitlines())
+    many_names = b"GET /metrics?" + b"a=&" * 5000 + b" HTTP/1.0\r\n\r\n"
+    openings = (
+        b"",
+        b"\x16" * 99,
+        client_hello(authority.client()),
+        SCRAPE,
+        LARGE * 2000,
+        many_names,
+        b"G" * 99_000,
+    )
+    for opening in openings * 20:
+        for resets in (False, True):
+            with contextlib.suppress(ConnectionError), daemon.raw() as client:
+                client.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", resets, 0))
+                client.sendall(opening)
+    assert daemon.ask("/metrics", tls)[0] == 200
+    eventually(lambda: process.num_fds() < 25, "the connections to close")
+    assert len(daemon.log.splitlines()) - logged < 5, daemon.log
+    assert daemon.stop() == 0
+
+
+def test_a_client_that_has_closed_its_sending_side_gets_a_whole_answer(resting_lab):
+    resting_lab.settings["silence"] = [{"cause": "crashed", "reason": "x" * 900_000}]
+    daemon = serve(resting_lab)
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.connect(daemon.address)
+        client.sendall(SCRAPE.replace(b"/metrics", b"/api/v1/status"))
+        client.shutdown(socket.SHUT_WR)
+        assert_whole_scrape(client)
 
 
 def test_it_answers_again_after_running_out_of_descriptors(resting_lab):

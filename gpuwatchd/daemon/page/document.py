@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from gpuwatchd.daemon.http_connection import Reply
+from gpuwatchd.daemon.http_messages import Reply
 from gpuwatchd.daemon.page.markup import Markup, tag
 from gpuwatchd.daemon.page.sections import sections
 from gpuwatchd.model.records import Event, ProbeRecord
