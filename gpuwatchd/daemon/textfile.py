@@ -5,6 +5,9 @@ import os
 import subprocess
 import threading
 import time
+from pathlib import Path
+
+from gpuwatchd.store.folder import write_atomically
 
 _STUCK_SECONDS = 30
 _CLOSE_SECONDS = 5
@@ -66,14 +69,11 @@ class Textfile:
             self._remover.communicate()
 
     def _write(self, text: bytes) -> None:
-        # Made anew, so that we never write through a link that someone left in a shared folder.
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(self._draft)
-        with open(self._draft, "xb") as draft:
-            # node_exporter is another user, whatever our umask.
-            os.fchmod(draft.fileno(), 0o644)
-            draft.write(text)
-        os.replace(self._draft, self.path)
+        # node_exporter is another user, whatever our umask. The file is too short-lived to be worth a sync.
+        draft = os.path.basename(self._draft)
+        write_atomically(
+            Path(self.path), text, replace=True, like_folder=False, mode=0o644, draft=draft, sync=False
+        )
 
     def _withdraw(self) -> None:
         with contextlib.suppress(OSError):

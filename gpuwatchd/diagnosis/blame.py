@@ -20,6 +20,29 @@ _ENVIRONMENT_ADVICE = (
 
 
 @dataclass(frozen=True, kw_only=True)
+class Controls:
+    """How a failing case fared elsewhere. A round and `isolate` both reach their blame through this."""
+
+    identical_gpu_passes: bool
+    other_environment_passes: bool
+    # The same environment fails alike on another GPU, or on the CPU.
+    fails_elsewhere: bool
+    # Earlier evidence that speaks for this card, without proving the stack at fault.
+    earlier_doubt: bool
+    # The difference was seen often enough to act on.
+    confirmed: bool
+
+    @property
+    def blame(self) -> Blame:
+        if self.identical_gpu_passes:
+            in_doubt = self.fails_elsewhere or self.earlier_doubt or self.other_environment_passes
+            return "hardware" if self.confirmed and not in_doubt else "undetermined"
+        # One wrong number proves nothing by another environment's passing: that is how a bad card looks too.
+        only_here = self.confirmed and self.other_environment_passes
+        return "stack" if self.fails_elsewhere or only_here else "undetermined"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Surroundings:
     """What a visit is judged beside."""
 
@@ -61,17 +84,14 @@ class Witnesses:
         self.repeated = again or len(results) > 1 or any(result.repeated for result in results)
 
     @property
-    def follows_gpu(self) -> bool:
-        others_fail = self.cards_failing or (self.earlier and self.earlier.blame == "stack")
-        return (
-            self.repeated and bool(self.twins_passing) and not others_fail and not self.environments_passing
-        )
-
-    @property
-    def follows_environment(self) -> bool:
-        # One wrong number proves nothing by another environment's passing: that is how a bad card looks too.
-        only_here = self.repeated and self.environments_passing
-        return not self.twins_passing and bool(self.cards_failing or only_here)
+    def blame(self) -> Blame:
+        return Controls(
+            identical_gpu_passes=bool(self.twins_passing),
+            other_environment_passes=bool(self.environments_passing),
+            fails_elsewhere=bool(self.cards_failing),
+            earlier_doubt=self.earlier is not None and self.earlier.blame == "stack",
+            confirmed=self.repeated,
+        ).blame
 
     def evidence(self) -> list[str]:
         lists = (
@@ -90,9 +110,9 @@ def sharpen(found: Finding, visit: Visit, witnesses: Witnesses) -> Finding:
         pass
     elif blame == "undetermined" or cause == "gpu_hang":
         severity = "warning" if severity == "critical" else severity
-        if witnesses.follows_environment:
+        if witnesses.blame == "stack":
             blame = "stack"
-        elif witnesses.follows_gpu and severity != "notice":
+        elif witnesses.blame == "hardware" and severity != "notice":
             blame = "hardware"
             advice = advice if cause == "gpu_hang" else _CARD_ADVICE
         elif visit.gpu.vendor == "cpu":

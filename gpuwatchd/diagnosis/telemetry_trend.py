@@ -5,6 +5,8 @@ import math
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpuwatchd.model.timestamps import Timestamp
+
 # Times are kept this coarsely, so that a quiet GPU's trend seldom changes and a noisy one's stays small.
 _STEPS_PER_WINDOW = 12
 # A state seen twice this far apart may well have ended in between.
@@ -13,9 +15,9 @@ _LONGEST_GAP_SECONDS = 600.0
 
 class Counter(Struct, frozen=True, omit_defaults=True):
     value: int
-    seen: float
+    seen: Timestamp
     # Each is a time and how much the counter rose then.
-    rises: tuple[tuple[float, int], ...] = ()
+    rises: tuple[tuple[Timestamp, int], ...] = ()
 
     @property
     def growth(self) -> int:
@@ -23,8 +25,8 @@ class Counter(Struct, frozen=True, omit_defaults=True):
 
 
 class Spell(Struct, frozen=True):
-    since: float
-    seen: float
+    since: Timestamp
+    seen: Timestamp
 
 
 class GpuTrend(Struct, frozen=True, kw_only=True, omit_defaults=True):

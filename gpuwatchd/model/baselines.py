@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gpuwatchd.model.comparison import Speed, StackChange, Verdict
+from gpuwatchd.model.timestamps import Timestamp
 
 
 class ComparisonStatus(Struct, frozen=True, kw_only=True):
@@ -35,16 +36,16 @@ class Rate(Struct, frozen=True, kw_only=True):
 
 
 class BaselineStatus(Struct, frozen=True, kw_only=True):
-    """Times are Unix times."""
+    """What `status` says of the baseline of one GPU in one environment."""
 
     gpu: str
     environment: str
-    taken: float
+    taken: Timestamp
     # Of the newest measurement, which is the baseline itself at first.
-    measured: float
+    measured: Timestamp
     rates: tuple[Rate, ...] = ()
     # When the latest change of stack was noticed, and whether its comparison is still to come.
-    stack_changed: float | None = None
+    stack_changed: Timestamp | None = None
     owes_comparison: bool = False
 
 
@@ -54,7 +55,7 @@ class Baseline(BaselineStatus, frozen=True, kw_only=True):
     file: str
     latest_file: str
     # When the newest measurement was over.
-    ended: float
+    ended: Timestamp
     # The newest measurement of the baseline's own stack, if that is a later one.
     settled_file: str | None = None
     # As last seen: digests of the environment's stack, its files and the host's stack, and the GPU's own.

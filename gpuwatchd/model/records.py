@@ -8,15 +8,15 @@ from gpuwatchd.model.environment import OpenedDevice, Software
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Outcome, Result
+from gpuwatchd.model.timestamps import Deadline, Timestamp
 
 
 class Condition(Finding, frozen=True, kw_only=True):
     """A finding that still holds."""
 
     source: Source
-    # Unix times.
-    since: float
-    last_seen: float
+    since: Timestamp
+    last_seen: Timestamp
     # Any one of these ends it; see diagnosis.causes.Clearing.
     cleared_by: tuple[str, ...]
     boot_id: str | None = None
@@ -26,8 +26,8 @@ class Condition(Finding, frozen=True, kw_only=True):
     # Those cases hung or reset the GPU, and do not run until an operator clears this.
     suspends: bool = False
     # When it turns critical, unless the driver has reported a recovery by then.
-    escalates_at: float | None = None
-    expires_at: float | None = None
+    escalates_at: Deadline | None = None
+    expires_at: Deadline | None = None
     # What `isolate` concluded, in a sentence.
     isolation: str | None = None
     # The same fault was there before a reboot.
@@ -51,8 +51,8 @@ class ProbeRecord(Struct, frozen=True, kw_only=True):
     environment: str
     probe: str
     outcome: Outcome
-    finished: float
-    last_passed: float | None = None
+    finished: Timestamp
+    last_passed: Timestamp | None = None
     boot_id: str | None = None
     stack: str
     device: OpenedDevice | None = None
@@ -114,8 +114,8 @@ class Hold(Struct, frozen=True, kw_only=True):
     gpu: str | None = None
     by: str
     reason: str | None = None
-    since: float
-    until: float | None = None
+    since: Timestamp
+    until: Deadline | None = None
     # A job's hold names a Slurm job or a process, and ends with it or with this boot.
     slurm_job: str | None = None
     pid: int | None = None
@@ -140,6 +140,36 @@ class Bookmark(Struct, frozen=True, kw_only=True):
     @property
     def key(self) -> str:
         return self.reader
+
+
+class Storm(Struct, frozen=True):
+    """A failure that repeats so often that the history gets only one entry a minute for it."""
+
+    source: Source
+    # When the last entry was made.
+    noted: Timestamp
+    # The latest occurrence since then, with the count of all of them.
+    unnoted: Finding | None = None
+
+
+class IsolationAttempts(Struct, kw_only=True):
+    """The daemon's attempts to isolate one condition. They still count if it ends and comes back."""
+
+    unfinished: int = 0
+    finished: int = 0
+    not_before: Deadline = 0.0
+
+
+class CrashStreak(Struct, kw_only=True):
+    """Successive rounds in which one probe crashed, on one GPU in one environment."""
+
+    rounds: int
+    cases: list[str]
+    stack: str
+    # Of the last crash that was counted. A record repeats that result for as long as its case is skipped.
+    seed: int | None
+    # The daemon skips these cases until then.
+    until: Deadline
 
 
 EventKind = Literal[

@@ -1,13 +1,23 @@
 """What a reader keeps in the ledger, in a shape of its own."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
+from gpuwatchd.diagnosis.telemetry_trend import Trend
 from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.model.records import Bookmark
+from gpuwatchd.model.records import Bookmark, CrashStreak, IsolationAttempts, Storm
 
 T = TypeVar("T")
+
+STORMS, ISOLATION_ATTEMPTS, CRASH_STREAKS, TREND = "storms", "isolation attempts", "crashing cases", "trend"
+# The types of those that contain a Timestamp or a Deadline, so that any process can follow a clock step.
+TIMED_TYPES: dict[str, Any] = {
+    STORMS: dict[str, Storm],
+    ISOLATION_ATTEMPTS: dict[str, IsolationAttempts],
+    CRASH_STREAKS: dict[str, CrashStreak],
+    TREND: Trend,
+}
 
 
 def read_bookmark(ledger: Ledger, reader: str, kind: type[T]) -> T | None:

@@ -3,23 +3,20 @@
 import logging
 import time
 from functools import cache
-from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from gpuwatchd.diagnosis.telemetry_trend import Spell, Trend
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
+from gpuwatchd.model.timestamps import shifted
+from gpuwatchd.rounds.bookmarks import TIMED_TYPES, read_bookmark, write_bookmark
+from gpuwatchd.store.schema import RECORD_TABLES
 
 logger = logging.getLogger(__name__)
 
 # NTP's gradual corrections move both clocks alike, so only a step parts them.
 _SMALLEST_STEP_SECONDS = 2.0
 _READ_TOGETHER_SECONDS = 0.1
-# The bookmarks that map keys to records with a time in them, and that time's name.
-_TIMED_BOOKMARKS = {"storms": "noted", "isolation attempts": "not_before", "crashing cases": "until"}
 
 
 class _Setting(Struct, frozen=True):
@@ -37,7 +34,7 @@ def follow_clock(ledger: Ledger) -> float:
         if abs(step) < _SMALLEST_STEP_SECONDS:
             return now
         logger.warning("the clock was stepped by %+.0f s; stored ages and deadlines follow it", step)
-        _shift(ledger, step, now)
+        shift_times(ledger, step, now)
     write_bookmark(ledger, "clock", _Setting(_this_boot(), booted))
     return now
 
@@ -55,34 +52,11 @@ def _this_boot() -> str | None:
     return boot_id("")
 
 
-def _shift(ledger: Ledger, step: float, now: float) -> None:
-    def moved(record: Any, past: tuple[str, ...], deadlines: tuple[str, ...] = ()) -> Any:
-        times = {name: at + step for name in past + deadlines if (at := getattr(record, name)) is not None}
-        # What an earlier boot stored by a right clock must not end up in the future.
-        return replace(record, **{name: min(at, now) if name in past else at for name, at in times.items()})
-
-    for table, past, deadlines in (
-        (ledger.conditions, ("since", "last_seen"), ("escalates_at", "expires_at")),
-        (ledger.probes, ("finished", "last_passed"), ()),
-        (ledger.baselines, ("taken", "measured", "ended", "stack_changed"), ()),
-        (ledger.holds, ("since",), ("until",)),
-    ):
-        table.update({key: moved(record, past, deadlines) for key, record in table.items()})
-    for reader, name in _TIMED_BOOKMARKS.items():
-        if records := read_bookmark(ledger, reader, dict[str, dict[str, Any]]):
-            shifted = {key: each | {name: each.get(name, 0) + step} for key, each in records.items()}
-            write_bookmark(ledger, reader, shifted)
-    if trend := read_bookmark(ledger, "trend", Trend):
-        write_bookmark(ledger, "trend", _shifted_trend(trend, step))
-
-
-def _shifted_trend(trend: Trend, step: float) -> Trend:
-    gpus = {}
-    for gpu, before in trend.gpus.items():
-        counters = {
-            name: replace(each, seen=each.seen + step, rises=tuple((at + step, n) for at, n in each.rises))
-            for name, each in before.counters.items()
-        }
-        spell = before.slowdown and Spell(before.slowdown.since + step, before.slowdown.seen + step)
-        gpus[gpu] = replace(before, counters=counters, slowdown=spell)
-    return replace(trend, gpus=gpus)
+def shift_times(ledger: Ledger, step: float, now: float) -> None:
+    """Move every stored Timestamp and Deadline by `step` seconds."""
+    for name, kind in RECORD_TABLES.items():
+        table = getattr(ledger, name)
+        table.update({key: shifted(record, kind, step, now) for key, record in table.items()})
+    for reader, kind in TIMED_TYPES.items():
+        if position := read_bookmark(ledger, reader, kind):
+            write_bookmark(ledger, reader, shifted(position, kind, step, now))

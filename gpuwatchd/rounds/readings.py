@@ -11,7 +11,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
 from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import TREND, read_bookmark, write_bookmark
 from gpuwatchd.rounds.holds import maintenance_hold
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.
@@ -21,9 +21,9 @@ _KERNEL_FAULT_MINIMUM_SECONDS = 300
 def record_sample(book: Book, gpus: Sequence[Gpu], sample: HostSample, settings: Settings) -> None:
     _record_states(book, gpus, sample)
     verdict = judge_telemetry(
-        sample, read_bookmark(book.ledger, "trend", Trend) or Trend(), settings.thresholds
+        sample, read_bookmark(book.ledger, TREND, Trend) or Trend(), settings.thresholds
     )
-    write_bookmark(book.ledger, "trend", verdict.trend)
+    write_bookmark(book.ledger, TREND, verdict.trend)
 
     def assessed(condition: Condition) -> bool:
         return (condition.gpu, condition.cause) in verdict.assessed

@@ -1,21 +1,14 @@
 """Counting every occurrence of an event while the history gets at most one entry a minute for it."""
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
+from gpuwatchd.model.records import Storm
 from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
+from gpuwatchd.rounds.bookmarks import STORMS, read_bookmark, write_bookmark
 
 _WINDOW_SECONDS = 60
-
-
-class _Storm(Struct, frozen=True):
-    source: Source
-    noted: float
-    # The latest occurrence since then, with the count of all of them.
-    unnoted: Finding | None = None
 
 
 def note_occurrences(book: Book, source: Source, findings: list[Finding]) -> None:
@@ -29,8 +22,8 @@ def note_occurrences(book: Book, source: Source, findings: list[Finding]) -> Non
             storms[key] = replace(storm, unnoted=replace(plain(found), count=count))
         else:
             book.note("failure", found, source)
-            storms[key] = _Storm(source, book.now)
-    write_bookmark(book.ledger, "storms", storms)
+            storms[key] = Storm(source, book.now)
+    write_bookmark(book.ledger, STORMS, storms)
 
 
 def close_storms(book: Book) -> None:
@@ -40,9 +33,9 @@ def close_storms(book: Book) -> None:
             lasting[key] = storm
         elif storm.unnoted:
             book.note("failure", storm.unnoted, storm.source)
-            lasting[key] = _Storm(storm.source, book.now)
-    write_bookmark(book.ledger, "storms", lasting)
+            lasting[key] = Storm(storm.source, book.now)
+    write_bookmark(book.ledger, STORMS, lasting)
 
 
-def _read(book: Book) -> dict[str, _Storm]:
-    return read_bookmark(book.ledger, "storms", dict[str, _Storm]) or {}
+def _read(book: Book) -> dict[str, Storm]:
+    return read_bookmark(book.ledger, STORMS, dict[str, Storm]) or {}

@@ -17,6 +17,8 @@ from gpuwatchd.store.schema import RECORD_TABLES, SCHEMA_VERSION, migrate
 
 # By table, then by key.
 Tables = dict[str, dict[str, Any]]
+# A device and an inode.
+FileIdentity = tuple[int, int]
 
 _BUSY_SECONDS = 10
 _RETRY_SECONDS = 0.005
@@ -42,7 +44,7 @@ def companion(path: Path, suffix: str) -> Path:
     return path.with_name(path.name + suffix)
 
 
-def identity(path: Path) -> tuple[int, int] | None:
+def identity(path: Path) -> FileIdentity | None:
     """Changes when the file is replaced."""
     try:
         details = path.stat()

@@ -11,7 +11,8 @@ from pathlib import Path
 from gpuwatchd.config.locations import SYSTEM_STATE, service_is_installed
 from gpuwatchd.model.errors import UsageError
 
-_FILE_MODE = 0o640
+STATE_FILE_MODE = 0o640
+_PUBLIC_MODE = 0o644
 _FOLDER_MODE = 0o755
 
 
@@ -34,11 +35,11 @@ def prepare_state_folder(folder: Path) -> None:
 def open_state_file(path: Path) -> int:
     """Open or create a file that stays usable by the folder's owner when root is the one to create it."""
     if not is_root_visiting(path.parent):
-        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, _FILE_MODE)
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, STATE_FILE_MODE)
     if not os.path.lexists(path):
         # So that it is never there under root's name, not even for a moment.
         with contextlib.suppress(FileExistsError):
-            write_atomically(path, b"", replace=False, mode=_FILE_MODE)
+            write_atomically(path, b"", replace=False, mode=STATE_FILE_MODE)
     descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
     details = os.fstat(descriptor)
     if details.st_nlink > 1 and details.st_uid != path.parent.stat().st_uid:
@@ -65,24 +66,39 @@ def state_subfolder(folder: Path, name: str) -> Path:
 
 
 def write_atomically(
-    path: Path, data: bytes, *, replace: bool, like_folder: bool = True, mode: int = 0o644
+    path: Path,
+    data: bytes,
+    *,
+    replace: bool,
+    like_folder: bool = True,
+    mode: int | None = None,
+    draft: str | None = None,
+    sync: bool = True,
 ) -> None:
     """Write all of a file or none of it. Without `replace`, an existing file is a FileExistsError.
 
-    With `like_folder` it belongs to the folder's owner, and the umask does not narrow `mode`.
+    With `like_folder` it belongs to the folder's owner. The umask applies only if neither that nor `mode` is
+    given. A file that has one writer may name its `draft`, so that being killed leaves no pile of them.
     """
-    temporary = f".gpuwatchd-{os.urandom(8).hex()}.tmp"
+    temporary = draft or f".gpuwatchd-{os.urandom(8).hex()}.tmp"
     # The state folder's owner can swap a sub-folder for a link at any time.
     follow = not (like_folder and is_root_visiting(path.parent.parent))
-    with _opened_folder(path.parent, follow=follow) as folder:
-        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
+    with _opened_folder(path.parent, follow=follow, readable=sync) as folder:
+        # Made anew, so that we never write through a link that someone left in a shared folder.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(temporary, dir_fd=folder)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        descriptor = os.open(temporary, flags, mode or _PUBLIC_MODE, dir_fd=folder)
         try:
             with open(descriptor, "wb") as file:
                 if like_folder:
-                    _hand_over(descriptor, folder, mode)
+                    _hand_over(descriptor, folder, mode or _PUBLIC_MODE)
+                elif mode:
+                    os.fchmod(descriptor, mode)
                 file.write(data)
                 file.flush()
-                os.fsync(descriptor)
+                if sync:
+                    os.fsync(descriptor)
             if replace:
                 os.replace(temporary, path.name, src_dir_fd=folder, dst_dir_fd=folder)
             else:
@@ -92,12 +108,16 @@ def write_atomically(
                 os.unlink(temporary, dir_fd=folder)
         # Some network file systems cannot sync a folder, and the file is in place by now.
         with contextlib.suppress(OSError):
-            os.fsync(folder)
+            if sync:
+                os.fsync(folder)
 
 
 @contextlib.contextmanager
-def _opened_folder(path: Path, parent: int | None = None, *, follow: bool = True) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW), dir_fd=parent)
+def _opened_folder(
+    path: Path, parent: int | None = None, *, follow: bool = True, readable: bool = True
+) -> Iterator[int]:
+    flags = (os.O_RDONLY if readable else os.O_PATH) | os.O_DIRECTORY | (0 if follow else os.O_NOFOLLOW)
+    descriptor = os.open(path, flags, dir_fd=parent)
     try:
         yield descriptor
     finally:

@@ -16,6 +16,7 @@ from msgspec.structs import asdict
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Condition, Event
+from gpuwatchd.store.cache import follows_a_log
 from gpuwatchd.store.connection import (
     FAILURES,
     Tables,
@@ -28,7 +29,6 @@ from gpuwatchd.store.connection import (
 )
 from gpuwatchd.store.folder import open_state_file
 from gpuwatchd.store.history import append_events
-from gpuwatchd.store.merging import follows_a_log
 from gpuwatchd.store.schema import RECORD_TABLES, migrate
 from gpuwatchd.store.spare import generation
 

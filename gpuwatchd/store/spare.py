@@ -1,7 +1,6 @@
 """A second copy of what must not be forgotten, for when the database cannot be read or has fallen behind."""
 
 import contextlib
-import os
 import time
 from pathlib import Path
 
@@ -10,8 +9,8 @@ from msgspec import Struct
 
 from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Bookmark
-from gpuwatchd.store.connection import Tables, companion
-from gpuwatchd.store.folder import open_state_file
+from gpuwatchd.store.connection import Tables
+from gpuwatchd.store.folder import STATE_FILE_MODE, is_root_visiting, write_atomically
 from gpuwatchd.store.schema import RECORD_TABLES
 
 # The bookmark that counts the copies made. The database has each number before the copy does.
@@ -63,20 +62,21 @@ class Spare:
 
     def write(self, ledger: Ledger) -> None:
         """Only during a write turn, after the commit of what `announce` changed."""
-        now, draft = time.time(), companion(self._path, "-draft")
+        now, path = time.time(), self._path
         tables = {table: list(getattr(ledger, table).values()) for table in _TABLES}
         try:
-            draft.unlink(missing_ok=True)
-            with open(open_state_file(draft), "wb") as file:
-                file.write(msgspec.json.encode({"written": now, "tables": tables}))
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            write_atomically(
+                path,
+                msgspec.json.encode({"written": now, "tables": tables}),
+                replace=True,
+                like_folder=is_root_visiting(path.parent),
+                mode=STATE_FILE_MODE,
+                draft=f"{path.name}-draft",
+            )
         except OSError:
             # An outdated copy could bring back a condition that has been cleared.
-            for path in (draft, self._path):
-                with contextlib.suppress(OSError):
-                    path.unlink()
+            with contextlib.suppress(OSError):
+                path.unlink()
             self._essence = None
         else:
             self._essence, self._written = _essence(ledger), now

@@ -1,68 +1,45 @@
 """Not hammering a GPU: spacing out automatic isolations, and resting cases that crash round after round."""
 
-from msgspec import Struct
-
 from gpuwatchd.diagnosis.isolation.evidence import GPU_FAULTS
+from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.model.records import ProbeRecord, probe_key
-from gpuwatchd.rounds.bookmarks import read_bookmark, write_bookmark
+from gpuwatchd.model.records import CrashStreak, IsolationAttempts, ProbeRecord, probe_key
+from gpuwatchd.rounds.bookmarks import CRASH_STREAKS, ISOLATION_ATTEMPTS, read_bookmark, write_bookmark
 
-_ATTEMPTS = "isolation attempts"
-_CRASHES = "crashing cases"
 _LONGEST_WAIT_SECONDS = 86400
 _FORGOTTEN_AFTER_SECONDS = 7 * 86400
 _FIRST_RETRY_SECONDS = 60
 _FIRST_REPEAT_SECONDS = 3600
 _ROUNDS_BEFORE_A_REST = 3
-_MOST_DOUBLINGS = 20
-
-
-class _Attempts(Struct, kw_only=True):
-    """At one condition, whose key stays the same when it ends and comes back."""
-
-    unfinished: int = 0
-    finished: int = 0
-    not_before: float = 0.0
-
-
-class _Streak(Struct, kw_only=True):
-    """Of one probe on one GPU in one environment."""
-
-    rounds: int
-    cases: list[str]
-    stack: str
-    # Of the last crash that was counted. A record repeats that result for as long as its case sits out.
-    seed: int | None
-    until: float
 
 
 def may_attempt(ledger: Ledger, key: str, now: float) -> bool:
-    return now >= _attempts(ledger).get(key, _Attempts()).not_before
+    return now >= _attempts(ledger).get(key, IsolationAttempts()).not_before
 
 
 def note_attempt(ledger: Ledger, key: str, now: float) -> None:
     """Before the first trial, so that one which takes the whole machine down is not retried at every boot."""
     known = {k: v for k, v in _attempts(ledger).items() if now - v.not_before < _FORGOTTEN_AFTER_SECONDS}
-    attempts = known.setdefault(key, _Attempts())
+    attempts = known.setdefault(key, IsolationAttempts())
     attempts.unfinished += 1
-    write_bookmark(ledger, _ATTEMPTS, known)
+    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
     note_interruption(ledger, key, now)
 
 
 def note_interruption(ledger: Ledger, key: str, now: float) -> None:
     known = _attempts(ledger)
-    attempts = known.setdefault(key, _Attempts())
+    attempts = known.setdefault(key, IsolationAttempts())
     attempts.not_before = now + _doubled(_FIRST_RETRY_SECONDS, 2 * (attempts.unfinished - 1))
-    write_bookmark(ledger, _ATTEMPTS, known)
+    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
 
 
 def note_verdict(ledger: Ledger, key: str, now: float) -> None:
     """A failure that comes back once is isolated again at once. One that keeps coming back waits."""
     known = _attempts(ledger)
-    before = known.get(key, _Attempts()).finished
+    before = known.get(key, IsolationAttempts()).finished
     wait = _doubled(_FIRST_REPEAT_SECONDS, before - 1) if before else 0
-    known[key] = _Attempts(finished=before + 1, not_before=now + wait)
-    write_bookmark(ledger, _ATTEMPTS, known)
+    known[key] = IsolationAttempts(finished=before + 1, not_before=now + wait)
+    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
 
 
 def crashes_to_count(ledger: Ledger) -> bool:
@@ -71,7 +48,7 @@ def crashes_to_count(ledger: Ledger) -> bool:
 
 def count_crashes(ledger: Ledger, interval: float) -> None:
     """Take in the probe records that are new since the last call."""
-    write_bookmark(ledger, _CRASHES, _next_streaks(ledger, interval))
+    write_bookmark(ledger, CRASH_STREAKS, _next_streaks(ledger, interval))
 
 
 def resting_cases(ledger: Ledger, gpu_id: str, environment_name: str, now: float) -> dict[str, str]:
@@ -89,13 +66,13 @@ def resting_cases(ledger: Ledger, gpu_id: str, environment_name: str, now: float
     return resting
 
 
-def _next_streaks(ledger: Ledger, interval: float) -> dict[str, _Streak]:
+def _next_streaks(ledger: Ledger, interval: float) -> dict[str, CrashStreak]:
     before = _streaks(ledger)
     streaks = {key: _extended(before.get(key), record, interval) for key, record in ledger.probes.items()}
     return {key: each for key, each in streaks.items() if each and _is_held(ledger, ledger.probes[key], each)}
 
 
-def _extended(streak: _Streak | None, record: ProbeRecord, interval: float) -> _Streak | None:
+def _extended(streak: CrashStreak | None, record: ProbeRecord, interval: float) -> CrashStreak | None:
     streak = streak if streak and streak.stack == record.stack else None
     crashed = [
         each
@@ -112,7 +89,7 @@ def _extended(streak: _Streak | None, record: ProbeRecord, interval: float) -> _
     alike = [each for each in record.results if each.outcome == "skipped" and each.backend in backends]
     rounds = streak.rounds + 1 if streak else 1
     rest = _doubled(2 * interval, rounds - _ROUNDS_BEFORE_A_REST) if rounds >= _ROUNDS_BEFORE_A_REST else 0
-    return _Streak(
+    return CrashStreak(
         rounds=rounds,
         cases=[each.key for each in (*crashed, *alike)],
         stack=record.stack,
@@ -121,7 +98,7 @@ def _extended(streak: _Streak | None, record: ProbeRecord, interval: float) -> _
     )
 
 
-def _is_held(ledger: Ledger, record: ProbeRecord, streak: _Streak) -> bool:
+def _is_held(ledger: Ledger, record: ProbeRecord, streak: CrashStreak) -> bool:
     return any(
         (each.gpu, each.environment) == (record.gpu, record.environment)
         and set(each.cases) & set(streak.cases)
@@ -130,12 +107,12 @@ def _is_held(ledger: Ledger, record: ProbeRecord, streak: _Streak) -> bool:
 
 
 def _doubled(seconds: float, times: int) -> float:
-    return min(seconds * 2.0 ** min(times, _MOST_DOUBLINGS), _LONGEST_WAIT_SECONDS)
+    return backoff_seconds(seconds, doublings=times, longest=_LONGEST_WAIT_SECONDS)
 
 
-def _attempts(ledger: Ledger) -> dict[str, _Attempts]:
-    return read_bookmark(ledger, _ATTEMPTS, dict[str, _Attempts]) or {}
+def _attempts(ledger: Ledger) -> dict[str, IsolationAttempts]:
+    return read_bookmark(ledger, ISOLATION_ATTEMPTS, dict[str, IsolationAttempts]) or {}
 
 
-def _streaks(ledger: Ledger) -> dict[str, _Streak]:
-    return read_bookmark(ledger, _CRASHES, dict[str, _Streak]) or {}
+def _streaks(ledger: Ledger) -> dict[str, CrashStreak]:
+    return read_bookmark(ledger, CRASH_STREAKS, dict[str, CrashStreak]) or {}
