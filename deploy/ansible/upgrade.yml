@@ -1,6 +1,6 @@
 ---
 # Snapshot, upgrade, reboot and compare, one host at a time. The first host that got worse stops the rest.
-# docs/ansible.md describes the variables.
+# docs/upgrades.md describes the variables.
 - name: Upgrade GPU hosts and prove that nothing got worse
   hosts: "{{ gpuwatchd_hosts | default('gpu') }}"
   become: true

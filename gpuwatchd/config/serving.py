@@ -1,4 +1,4 @@
-"""How the daemon hands out what it knows. docs/serving.md describes these settings."""
+"""How the daemon hands out what it knows. docs/configuration.md describes these settings."""
 
 from typing import Literal
 

@@ -214,15 +214,13 @@ def test_promtool_finds_no_fault(every_metric):
 
 
 def test_the_docs_list_exactly_the_metrics(every_metric):
-    def listed(page):
-        return set(
-            re.findall(r"^\| `(gpuwatchd_\w+)`", (REPOSITORY / "docs" / page).read_text(), re.MULTILINE)
-        )
+    own, sensors = (
+        set(re.findall(r"^\| `(gpuwatchd_\w+)`", part, re.MULTILINE))
+        for part in (REPOSITORY / "docs/metrics.md").read_text().split("\n## Sensors")
+    )
 
-    # The telemetry page is held to a machine that has every reading, in the tests of the host.
+    # The table of sensors is held to a machine that has every reading, in the tests of the host.
     exported = set(re.findall(r"^# TYPE (\S+)", every_metric, re.MULTILINE))
     # Those of baselines are held to a daemon that has made a comparison, in the tests of upgrades.
-    later = {
-        name for name in listed("metrics.md") if re.search("_(baseline|comparison|stack|probe_bytes)_", name)
-    }
-    assert exported - listed("telemetry.md") == listed("metrics.md") - later
+    later = {name for name in own if re.search("_(baseline|comparison|stack|probe_bytes)_", name)}
+    assert exported - sensors == own - later

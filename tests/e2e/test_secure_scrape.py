@@ -1,4 +1,4 @@
-"""A real Prometheus scrapes with the TLS and token settings that docs/serving.md gives."""
+"""A real Prometheus scrapes with the TLS and token settings that docs/daemon.md gives."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def test_only_the_job_with_certificate_and_token_gets_the_metrics(lab):
     lab.run("pause")
     daemon = serve(lab)
 
-    manual = (REPOSITORY / "docs/serving.md").read_text()
+    manual = (REPOSITORY / "docs/daemon.md").read_text()
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])
     job["static_configs"] = [{"targets": [f"127.0.0.1:{daemon.address[1]}"]}]
     jobs = [

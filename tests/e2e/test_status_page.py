@@ -36,7 +36,7 @@ def test_a_healthy_machine_turns_failed_with_cause_advice_and_events(lab, tmp_pa
     status = daemon.until(lambda status: status["health"] == "failed" and status["holds"])
     found = status["findings"][0]
     light, dark = render(daemon.url, height=1330), render(daemon.url, height=1330, dark=True)
-    # The picture in docs/serving.md is a copy of this.
+    # The picture in docs/daemon.md is a copy of this.
     (tmp_path / "status-page.png").write_bytes(light.png)
     text = text_of(light.dom)
     assert f"{cards[1].id} AMD Instinct MI210 failed {found['cause']}" in text

@@ -1,4 +1,4 @@
-"""The acceptance run's options, its machine and its report. docs/hardware.md describes it."""
+"""The acceptance run's options, its machine and its report. docs/validation.md describes it."""
 
 import argparse
 import os

@@ -80,7 +80,7 @@ def test_each_reading_has_its_own_series(everything):
 
 
 def test_the_manual_lists_exactly_what_is_exported(everything):
-    manual = (Path(__file__).parents[2] / "docs/telemetry.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/metrics.md").read_text().partition("\n## Sensors")[2]
     listed = re.findall(r"^\| `(gpuwatchd_\w+)` \|", manual, re.MULTILINE)
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (\w+)", everything, re.MULTILINE))
 

@@ -1,4 +1,4 @@
-"""The figures of docs/limits.md, on either side of each limit, where no other test holds them."""
+"""The limits in docs/configuration.md, on either side of each, where no other test holds them."""
 
 import gzip
 import os

@@ -22,7 +22,7 @@ Origin = Literal["program", "kernel", "probe"]
 
 
 class Rule(Section, frozen=True, kw_only=True):
-    """docs/rules.md describes each key."""
+    """docs/explain.md describes each key."""
 
     id: str
     cause: str
