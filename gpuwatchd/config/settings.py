@@ -18,6 +18,10 @@ class ProbeSettings(Section, frozen=True, kw_only=True):
     interval: Duration = Duration(600)
     full: bool = True
     full_interval: Duration = Duration(86400)
+    # Five crontab fields. If set, they time the routine full level instead of `full_interval`.
+    full_cron: str = ""
+    # An IANA name, or empty for the host's zone.
+    full_timezone: str = ""
     # A fraction of the interval.
     jitter: Annotated[float, Meta(ge=0, le=0.5)] = 0.1
     timeout: Duration = Duration(60)

@@ -1,28 +1,58 @@
-"""Waiting longer and longer for a GPU whose workers keep being called off."""
+"""Waiting longer and longer before more work on a GPU whose work keeps coming back."""
 
+import math
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Visit
 
+# More doublings than any duration has room for.
+_ATTEMPTS_KEPT = 64
+
 
 class Backoff:
-    def __init__(self, *, first: float, longest: float) -> None:
-        self._first = min(first, longest)
+    """A wait for each GPU, which doubles with every attempt counted in the last `window` seconds."""
+
+    def __init__(
+        self,
+        *,
+        first: float,
+        longest: float,
+        window: float = math.inf,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._first = first
         self._longest = longest
-        self._wait: dict[str, float] = {}
+        self._window = window
+        self._clock = clock
+        self._attempts: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_ATTEMPTS_KEPT))
         self._not_before: dict[str, float] = {}
 
     def allows(self, gpu: str) -> bool:
-        return time.monotonic() >= self._not_before.get(gpu, 0)
+        return self._clock() >= self._not_before.get(gpu, -math.inf)
 
-    def note(self, visits: Sequence[Visit], still_due: Callable[[Gpu], bool] = lambda _: False) -> None:
+    def count_attempt(self, gpu: str) -> None:
+        self._attempts[gpu].append(self._clock())
+
+    def start_wait(self, gpu: str, *, free_attempts: int = 0) -> None:
+        """There is no wait until `free_attempts` have been counted."""
+        now = self._clock()
+        doublings = sum(now - at < self._window for at in self._attempts[gpu]) - free_attempts
+        wait = min(self._longest, self._first * 2.0**doublings) if doublings >= 0 else 0
+        self._not_before[gpu] = now + wait
+
+    def end_waits(self) -> None:
+        """Allow every GPU one attempt now. Those made so far still count."""
+        self._not_before.clear()
+
+    def note_round(self, visits: Sequence[Visit], still_due: Callable[[Gpu], bool]) -> None:
         """`still_due` catches a GPU that whole rounds do not satisfy, which would otherwise never rest."""
         for gpu in {visit.gpu.id: visit.gpu for visit in visits}.values():
             own = [visit for visit in visits if visit.gpu.id == gpu.id]
             if not any(visit.interruption for visit in own) and not still_due(gpu):
-                self._wait.pop(gpu.id, None)
+                self._attempts.pop(gpu.id, None)
             elif any(visit.started_worker for visit in own):
-                self._wait[gpu.id] = min(2 * self._wait.get(gpu.id, self._first), self._longest)
-            self._not_before[gpu.id] = time.monotonic() + self._wait.get(gpu.id, self._first)
+                self.count_attempt(gpu.id)
+            self.start_wait(gpu.id)

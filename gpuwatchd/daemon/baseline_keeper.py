@@ -1,4 +1,4 @@
-"""When the daemon measures a GPU for its baseline: at first, daily, and after any change of stack."""
+"""Measuring GPUs for their baselines: at first, on the full level's schedule, and after a change of stack."""
 
 import contextlib
 import logging
@@ -7,6 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpuwatchd.daemon.backoff import Backoff
+from gpuwatchd.daemon.due import baseline_is_due, twin_is_recent
+from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.host.machine import boot_id
@@ -29,12 +32,8 @@ from gpuwatchd.upgrade.taking import take_snapshots
 
 logger = logging.getLogger(__name__)
 
-ROUNDS_BEFORE_RETRY = 6
-_WAIT_GROWTH = 4
 # Within a full interval, this many finished measurements of a GPU may follow each other without a rest.
 _WITHOUT_REST = 3
-# A twin's timings speak for this many full intervals.
-_TWIN_LIFETIME = 7
 
 
 class _Due(NamedTuple):
@@ -44,16 +43,21 @@ class _Due(NamedTuple):
 
 
 class BaselineKeeper:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(
+        self, machine: Machine, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._machine = machine
+        self._next_run = scheduler.next_full_run
         self._quick = machine.configuration.quick_probes
         self._settings = machine.configuration.settings
         self._environments = {each.name: each for each in machine.configuration.environments}
         self._stacks = StackReader(machine.configuration)
         self._files = BaselineFiles(machine.configuration.state_dir)
-        self._not_before: dict[str, float] = {}
-        # By GPU: when each of its measurements within the last full interval ended.
-        self._attempts: dict[str, list[float]] = {}
+        probes = self._settings.probes
+        # So that a flapping reading or a full disk cannot keep a GPU under load all day.
+        self.backoff = Backoff(
+            first=probes.interval, longest=probes.full_interval, window=probes.full_interval, clock=clock
+        )
 
     def notice_changes(self) -> set[str]:
         """Return the keys of the baselines whose stack has changed."""
@@ -87,7 +91,7 @@ class BaselineKeeper:
     def measure(self, due: dict[Gpu, _Due], plan: RoundPlan, on_change: Callable[[], None]) -> bool:
         """Measure idle GPUs that are due for the same. Return whether there were any."""
         machine = self._machine
-        rested = (gpu for gpu in due if time.monotonic() >= self._not_before.get(gpu.id, 0))
+        rested = (gpu for gpu in due if self.backoff.allows(gpu.id))
         free = list(filter(machine.turns.is_free, rested))
         if not free:
             return False
@@ -105,18 +109,10 @@ class BaselineKeeper:
                 logger.warning("no baseline was measured: %s", error)
         finally:
             for gpu in gpus:
-                self._rest(gpu, finished=gpu in finished)
+                self.backoff.start_wait(gpu.id, free_attempts=_WITHOUT_REST if gpu in finished else 0)
+                self.backoff.count_attempt(gpu.id)
         on_change()
         return True
-
-    def _rest(self, gpu: Gpu, *, finished: bool) -> None:
-        """Ever longer, so that a flapping reading or a full disk cannot keep a GPU under load all day."""
-        probes, now = self._settings.probes, time.monotonic()
-        earlier = [at for at in self._attempts.get(gpu.id, ()) if now - at < probes.full_interval]
-        self._attempts[gpu.id] = [*earlier, now]
-        doublings = len(earlier) - (_WITHOUT_REST if finished else 0)
-        rest = min(probes.full_interval, probes.interval * 2.0**doublings) if doublings >= 0 else 0
-        self._not_before[gpu.id] = now + rest
 
     def _measure(
         self, gpus: list[Gpu], environments: list[Environment], plan: RoundPlan, on_change: Callable[[], None]
@@ -187,16 +183,7 @@ class BaselineKeeper:
         return _Due(tuple(broken or sound), full=not broken) if broken or sound else None
 
     def _is_stale(self, baseline: Baseline, last_round: float) -> bool:
-        """By the last quick round, so that a sleeping GPU is not woken for this alone."""
-        probes = self._settings.probes
-        wait: float = probes.full_interval
-        if baseline.doubts:
-            wait = min(
-                wait, ROUNDS_BEFORE_RETRY * probes.interval * _WAIT_GROWTH ** min(baseline.doubts - 1, 20)
-            )
-        # A measurement's own quick level is no later round. A clock that was set back makes it stale too.
-        since = last_round - baseline.measured
-        return baseline.owes_comparison or since < 0 or (since >= wait and last_round > baseline.ended)
+        return baseline_is_due(baseline, last_round, self._next_run, self._settings.probes.interval)
 
     def _precedent(self, gpu: str, environment: str) -> Sequence[Result]:
         baseline = self._baselines().get(baseline_key(gpu, environment))
@@ -216,7 +203,9 @@ class BaselineKeeper:
             if gpu.id in fresh:
                 runs.append(fresh[gpu.id])
             elif twin and (twin.host_stack, twin.stack) == digests and not twin.owes_comparison:
-                recent = new.started - twin.measured < _TWIN_LIFETIME * self._settings.probes.full_interval
+                recent = twin_is_recent(
+                    twin.measured, new.started, self._next_run, self._settings.probes.full_interval
+                )
                 runs += snapshot.runs if recent and (snapshot := self._read(twin.latest_file)) else ()
         return runs
 

@@ -1,48 +1,55 @@
-"""Which GPUs are due for the quick level, on schedule and in between."""
+"""Whether stored evidence calls for a run: pure rules over records and Unix times.
 
-import time
-from collections.abc import Sequence
+The full level and baselines go by the time of the GPU's last quick round, not by the present, so that a
+sleeping GPU is not woken for them alone.
+"""
 
-from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import Visit
-from gpuwatchd.rounds.machine import Machine
+from collections.abc import Callable, Iterable
 
-_ASLEEP_PROBE_SECONDS = 86400
+from gpuwatchd.model.baselines import Baseline
+from gpuwatchd.model.records import ProbeRecord
+
+_LONGEST_SLEEP_SECONDS = 86400
+_ROUNDS_BEFORE_RETRY = 6
+_DOUBT_WAIT_GROWTH = 4
+# An identical GPU's timings stay usable for this many routine runs.
+_TWIN_LIFETIME = 7
+
+# From the time of a run to that of the next scheduled one.
+NextRun = Callable[[float], float]
 
 
-class QuickLevel:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._quick = machine.configuration.quick_probes
-        self._backoff = Backoff(first=2.0, longest=machine.configuration.settings.probes.interval)
+def may_sleep(quick: Iterable[ProbeRecord], now: float, next_cron_time: NextRun) -> bool:
+    """Whether a suspended GPU may miss a quick round. It is woken once a day, and at a cron time."""
+    return all(
+        now < min(record.finished + _LONGEST_SLEEP_SECONDS, next_cron_time(record.finished))
+        for record in quick
+    )
 
-    def scheduled(self) -> list[Gpu]:
-        return [gpu for gpu in self._machine.probeable() if not self._may_sleep(gpu)]
 
-    def catching_up(self) -> list[Gpu]:
-        """Those that are owed a round and are free for it now."""
-        machine = self._machine
-        waiting = [gpu for gpu in machine.probeable() if self._backoff.allows(gpu.id)]
-        owed = [gpu for gpu in waiting if gpu.id in machine.overdue or self._lacks_round(gpu)]
-        return [
-            gpu
-            for gpu in owed
-            if not self._may_sleep(gpu) and machine.turns.is_free(gpu, beside_holders=True)
-        ]
+def probe_is_due(record: ProbeRecord, quick: ProbeRecord, next_run: NextRun, interval: float) -> bool:
+    """Whether a probe of the full level runs again: on schedule, on a new stack, or soon after a failure."""
+    due = next_run(record.finished)
+    if record.outcome not in ("pass", "skipped"):
+        due = min(due, record.finished + _ROUNDS_BEFORE_RETRY * interval)
+    return record.stack != quick.stack or quick.finished >= due
 
-    def note(self, visits: Sequence[Visit]) -> None:
-        self._backoff.note(visits, still_due=self._lacks_round)
 
-    def _lacks_round(self, gpu: Gpu) -> bool:
-        with self._machine.verdict(self._quick) as verdict:
-            return verdict.sample is not None and verdict.missing_round(gpu, verdict.sample) is not None
+def baseline_is_due(baseline: Baseline, last_round: float, next_run: NextRun, interval: float) -> bool:
+    """Whether a GPU is measured again: on schedule, on a new stack, or sooner while a result is in doubt."""
+    due = next_run(baseline.measured)
+    if baseline.doubts:
+        wait = _ROUNDS_BEFORE_RETRY * interval * _DOUBT_WAIT_GROWTH ** min(baseline.doubts - 1, 20)
+        due = min(due, baseline.measured + wait)
+    clock_was_set_back = last_round < baseline.measured
+    # A measurement's own quick level is no later round.
+    is_later_round = last_round > baseline.ended
+    return baseline.owes_comparison or clock_was_set_back or (is_later_round and last_round >= due)
 
-    def _may_sleep(self, gpu: Gpu) -> bool:
-        if gpu.state != "suspended" or self._lacks_round(gpu):
-            return False
-        with self._machine.verdict(self._quick) as verdict:
-            return all(
-                time.time() - record.finished < _ASLEEP_PROBE_SECONDS
-                for record in verdict.records([gpu], self._quick)
-            )
+
+def twin_is_recent(measured: float, now: float, next_run: NextRun, full_interval: float) -> bool:
+    """Whether an identical GPU's measurement can still be compared with. A sparse cron keeps it longer."""
+    expiry = measured
+    for _ in range(_TWIN_LIFETIME):
+        expiry = next_run(expiry)
+    return now < max(expiry, measured + _TWIN_LIFETIME * full_interval)

@@ -1,12 +1,13 @@
-"""Which GPUs are due for the full level: daily, after a change of stack, and sooner after a failure."""
+"""Running the full level, or the baseline measurement that includes it, on idle GPUs that are due."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.daemon.baseline_keeper import ROUNDS_BEFORE_RETRY, BaselineKeeper
+from gpuwatchd.daemon.baseline_keeper import BaselineKeeper
+from gpuwatchd.daemon.due import probe_is_due
+from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import ProbeRecord, probe_key
@@ -15,11 +16,6 @@ from gpuwatchd.rounds.case_list import every_probe
 from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
-
-# A machine that has just come up has enough to do.
-_FIRST_RUN_SECONDS = 600
-# Working out what is due reads every record, so it is not done at every wake-up unless a round has ended.
-_LOOK_EVERY_SECONDS = 30
 
 
 class FullRound(NamedTuple):
@@ -34,15 +30,16 @@ class _Due(NamedTuple):
 
 
 class FullLevel:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, scheduler: Scheduler) -> None:
         self._machine = machine
+        self._scheduler = scheduler
         self._quick = machine.configuration.quick_probes
         self._settings = settings = machine.configuration.settings.probes
         self._probes = [probe for probe in every_probe(machine.configuration) if probe not in self._quick]
         self._backoff = Backoff(first=min(5.0, settings.interval), longest=settings.full_interval)
-        self._first_run = time.monotonic() + min(_FIRST_RUN_SECONDS, settings.full_interval)
-        self._next_look = 0.0
-        self._keeper = BaselineKeeper(machine) if machine.configuration.settings.upgrade.baselines else None
+        keeps_baselines = machine.configuration.settings.upgrade.baselines
+        self._keeper = BaselineKeeper(machine, scheduler) if keeps_baselines else None
+        self._nothing_was_due = False
         self._had_round = False
         # By GPU and environment, so that a change is noticed even before the first run.
         with machine.store.reading() as ledger:
@@ -51,13 +48,20 @@ class FullLevel:
             }
 
     def look_again(self) -> None:
-        self._next_look = 0.0
+        self._scheduler.mark(Work.FULL_REVIEW)
         self._had_round = True
 
     def run_what_is_due(self, plan: RoundPlan, on_change: Callable[[], None]) -> None:
-        if not self._settings.full or time.monotonic() < self._next_look:
+        if self._scheduler.take(Work.FULL_REVIEW):
+            self._nothing_was_due = False
+        if not self._settings.full or self._nothing_was_due:
             return
         keeper = self._keeper
+        if self._scheduler.take(Work.CRON):
+            # A back-off from the day's attempts must not push the run out of its hour.
+            self._backoff.end_waits()
+            if keeper:
+                keeper.backoff.end_waits()
         if keeper and self._had_round:
             self._had_round = False
             if keeper.notice_changes():
@@ -71,14 +75,14 @@ class FullLevel:
             self._note(self._machine.run_round(due.gpus, full, inspect=False, on_change=on_change))
 
     def _wants_first_baseline(self, gpu: Gpu) -> bool:
-        return time.monotonic() >= self._first_run or bool(self._due(gpu).probes)
+        return self._scheduler.is_due(Work.FIRST_FULL_RUN) or bool(self._due(gpu).probes)
 
     def _next_round(self) -> FullRound | None:
         """Idle GPUs that are due for the same probes, if there are any."""
         gpus = self._machine.probeable()
         due = {gpu.id: self._due(gpu) for gpu in gpus}
         if not any(each.probes for each in due.values()):
-            self._next_look = time.monotonic() + min(_LOOK_EVERY_SECONDS, self._settings.interval)
+            self._nothing_was_due = True
             return None
         sound = [gpu for gpu in gpus if due[gpu.id].environments]
         free = [gpu for gpu in sound if self._backoff.allows(gpu.id) and self._machine.turns.is_free(gpu)]
@@ -95,7 +99,7 @@ class FullLevel:
 
     def _note(self, visits: Sequence[Visit]) -> None:
         ran = {probe for visit in visits for probe in visit.probes}
-        self._backoff.note(visits, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
+        self._backoff.note_round(visits, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
 
     def _due(self, gpu: Gpu) -> _Due:
         """Where the quick level does not pass, the full one has nothing to add, and may do harm."""
@@ -120,9 +124,5 @@ class FullLevel:
     def _is_due(self, record: ProbeRecord | None, quick: ProbeRecord) -> bool:
         if record is None:
             first_stack = self._first_stacks.setdefault((quick.gpu, quick.environment), quick.stack)
-            return first_stack != quick.stack or time.monotonic() >= self._first_run
-        lifetime: float = self._settings.full_interval
-        if record.outcome not in ("pass", "skipped"):
-            lifetime = min(lifetime, ROUNDS_BEFORE_RETRY * self._settings.interval)
-        # Only after a later quick round, so that a sleeping GPU is not woken for this alone.
-        return record.stack != quick.stack or quick.finished - record.finished >= lifetime
+            return first_stack != quick.stack or self._scheduler.is_due(Work.FIRST_FULL_RUN)
+        return probe_is_due(record, quick, self._scheduler.next_full_run, self._settings.interval)

@@ -1,22 +1,18 @@
-"""The daemon's working threads under one configuration. A reload replaces the whole service.
-
-Its schedule is kept on the monotonic clock, so that setting the time neither stops rounds nor bunches them.
-"""
+"""The daemon's working threads under one configuration. A reload replaces the whole service."""
 
 import itertools
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.full_level import FullLevel
 from gpuwatchd.daemon.publisher import Publisher
+from gpuwatchd.daemon.quick_level import QuickLevel
+from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.logs import Classifier
-from gpuwatchd.process.heap import trim_heap
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
@@ -46,21 +42,19 @@ class Service:
         self._store = store
         self._classifier = classifier
         self._publisher = publisher
-        self._quick = QuickLevel(self.machine)
-        self._full = FullLevel(self.machine)
         self.has_published = threading.Event()
         self._stop = threading.Event()
         # A round that fails sets this too, to call off its other workers, so it cannot be `_stop` itself.
         self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
-        self._round_is_due = True
+        self._scheduler = Scheduler(configuration.settings, on_round_due=self._wake_prober.set)
+        self._quick = QuickLevel(self.machine, self._scheduler)
+        self._full = FullLevel(self.machine, self._scheduler)
         self._turns = itertools.count()
-        self._next_round = self._time_of_next_round()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
-        self._next_sample = 0.0
         self._revision: int | None = None
-        self._watched = self._turn_began = time.monotonic()
+        self._watched = self._next_turn = time.monotonic()
 
     def start(self) -> None:
         self._threads = [
@@ -93,20 +87,13 @@ class Service:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
 
-    def _time_of_next_round(self) -> float:
-        probes = self.configuration.settings.probes
-        return time.monotonic() + probes.interval * (1 + random.uniform(0, probes.jitter))
-
     def _rest(self) -> None:
-        now = time.monotonic()
-        glance = min(_GLANCE_SECONDS, float(self.configuration.settings.telemetry.interval))
-        wake = min(self._turn_began + glance, self._next_round)
         # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
-        time.sleep(max(_SHORTEST_REST_SECONDS, wake - now))
+        time.sleep(max(_SHORTEST_REST_SECONDS, self._next_turn - time.monotonic()))
 
     def _rest_after_failure(self) -> None:
         if "probe" in self._failing:
-            self._round_is_due = True
+            self._scheduler.mark(Work.QUICK_ROUND)
             self._stop.wait(min(_RETRY_SECONDS, float(self.configuration.settings.probes.interval)))
 
     def _loop(self, name: str, step: Callable[[], None], rest: Callable[[], object]) -> threading.Thread:
@@ -130,11 +117,8 @@ class Service:
             self._failing.discard(name)
 
     def _watch(self) -> None:
-        self._turn_began = time.monotonic()
-        if self._turn_began >= self._next_round:
-            self._round_is_due, self._next_round = True, self._time_of_next_round()
-            self._wake_prober.set()
         try:
+            self._next_turn = time.monotonic() + min(_GLANCE_SECONDS, self._scheduler.tick())
             self._glance()
         finally:
             # A turn that fails is still a turn: restarting the daemon would not mend it.
@@ -142,9 +126,11 @@ class Service:
 
     def _glance(self) -> None:
         revision = self._store.revision
-        if self._turn_began >= self._next_sample or revision != self._revision:
+        scheduled = self._scheduler.take(Work.SAMPLE)
+        if scheduled or revision != self._revision:
             self._revision = revision
-            self._next_sample = self._turn_began + self.configuration.settings.telemetry.interval
+            if not scheduled:
+                self._scheduler.postpone_sample()
             try:
                 self._store.examine()
                 self.machine.observe(with_xid_events=True)
@@ -162,9 +148,7 @@ class Service:
         if self._stop.is_set() or not self.machine.has_looked:
             return
         # A round that comes due during a pause of the host waits for its end.
-        scheduled = self._round_is_due and not self.machine.paused
-        if scheduled:
-            self._round_is_due = False
+        scheduled = not self.machine.paused and self._scheduler.take(Work.QUICK_ROUND)
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
         plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
         if gpus or scheduled:
@@ -180,8 +164,6 @@ class Service:
             self._publish()
         if not self._stop.is_set():
             self._full.run_what_is_due(plan, self._publish)
-        # After every sample, not only a round: each answer to `status` leaves a megabyte behind too.
-        trim_heap()
 
     def _has_stack_warning(self) -> bool:
         """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""

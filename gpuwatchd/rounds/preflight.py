@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from gpuwatchd.config.cron import parse_cron, parse_timezone
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.logs import Classifier
@@ -28,6 +29,8 @@ _LOCATE_TIMEOUT = Duration(5)
 def check_configuration(configuration: Configuration) -> Classifier:
     """Raise a UsageError for whatever the file's syntax could not show, and return its rule engine."""
     settings = configuration.settings
+    parse_cron(settings.probes.full_cron)
+    parse_timezone(settings.probes.full_timezone)
     for probe in settings.probe:
         if probe.name in {*FULL_PROBES, STARTUP, OUTPUT, "selftest"} - {LAYERS_PROBE}:
             raise UsageError(f"the name {probe.name!r} is taken by gpuwatchd; rename that [[probe]]")

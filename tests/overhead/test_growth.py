@@ -8,8 +8,9 @@ import pytest
 
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.daemon import families
-from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.publisher import Publisher
+from gpuwatchd.daemon.quick_level import QuickLevel
+from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.health import stack_fingerprint
 from gpuwatchd.diagnosis.logs import Classifier
@@ -79,7 +80,10 @@ def watching(host):
         contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
         contextlib.closing(Machine(configuration, store, Classifier())) as machine,
     ):
-        publisher, quick = Publisher(store, Notifier()), QuickLevel(machine)
+        publisher, quick = (
+            Publisher(store, Notifier()),
+            QuickLevel(machine, Scheduler(configuration.settings)),
+        )
 
         def turn():
             machine.observe(with_xid_events=True)

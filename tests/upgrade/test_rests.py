@@ -1,12 +1,12 @@
 """Whatever keeps a measurement due, a GPU is not measured all day."""
 
-import time
 from types import SimpleNamespace
 
 import pytest
 
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.daemon.baseline_keeper import BaselineKeeper
+from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.rounds.plan import RoundPlan
 
@@ -22,12 +22,11 @@ def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes,
         turns=SimpleNamespace(is_free=lambda _: True),
         probeable=lambda: [CPU],
     )
-    keeper = BaselineKeeper(machine)
+    now = 0
+    keeper = BaselineKeeper(machine, Scheduler(machine.configuration.settings), clock=lambda: now)
     monkeypatch.setattr(keeper, "_measure", lambda gpus, *_: gpus if finishes else [])
     due = {CPU: SimpleNamespace(environments=("lab",), full=True)}
     measured = []
-    with monkeypatch.context() as clock:
-        for now in range(0, 7 * _DAY_SECONDS, 300):
-            clock.setattr(time, "monotonic", lambda now=now: now)
-            measured += [now // _DAY_SECONDS] * keeper.measure(due, RoundPlan(), lambda: None)
+    for now in range(0, 7 * _DAY_SECONDS, 300):
+        measured += [now // _DAY_SECONDS] * keeper.measure(due, RoundPlan(), lambda: None)
     assert all(1 <= measured.count(day) <= most for day in range(7)), measured

@@ -1,0 +1,156 @@
+"""The daemon's schedule, kept by APScheduler. A job only marks work as due; the service's threads do it.
+
+APScheduler follows the wall clock. Left alone it would run nothing after a step back, and work through
+every skipped run time after a step forward. So it has no thread of its own: `tick` first moves the jobs
+with any step of the clock, and only then lets it run them.
+"""
+
+import enum
+import logging
+import math
+import time
+from collections.abc import Callable
+from datetime import datetime, timezone
+
+from apscheduler.executors.debug import DebugExecutor
+from apscheduler.schedulers.base import BaseScheduler
+from apscheduler.triggers.base import BaseTrigger
+from apscheduler.triggers.date import DateTrigger
+from apscheduler.triggers.interval import IntervalTrigger
+
+from gpuwatchd.config.cron import parse_cron, parse_timezone
+from gpuwatchd.config.settings import Settings
+from gpuwatchd.daemon.cron_trigger import CrontabTrigger
+
+logger = logging.getLogger(__name__)
+# At INFO it writes two lines for each run of a job.
+logging.getLogger("apscheduler").setLevel(logging.WARNING)
+
+# The same as for stored times, which `rounds.clock` moves.
+_SMALLEST_STEP_SECONDS = 2.0
+# A machine that has just come up has enough to do.
+_FIRST_FULL_RUN_SECONDS = 600
+# Working out what the full level has to do reads every record, so it is not done at every wake-up.
+_FULL_REVIEW_SECONDS = 30
+
+
+class Work(enum.Enum):
+    """What can come due. Each value is the id of the job that marks it."""
+
+    SAMPLE = "sample"
+    QUICK_ROUND = "quick round"
+    FULL_REVIEW = "full review"
+    # Never taken: from then on, whatever has had no full run may have its first.
+    FIRST_FULL_RUN = "first full run"
+    CRON = "cron"
+
+
+class _PolledScheduler(BaseScheduler):
+    """An APScheduler scheduler that runs its jobs on the thread that polls it."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            timezone=timezone.utc,
+            # Despite its name, this is simply the executor that calls a job directly.
+            executors={"default": DebugExecutor()},
+            job_defaults={"coalesce": True, "misfire_grace_time": None},
+        )
+
+    def poll(self) -> float:
+        """Run the jobs that are due, and return the seconds until the next."""
+        return float(self._process_jobs())
+
+    def wakeup(self) -> None:
+        """The next poll sees any change."""
+
+    def shutdown(self, wait: bool = True) -> None:
+        super().shutdown(wait)
+
+
+class Scheduler:
+    """Says what work is due. One thread calls `tick` and `postpone_sample`; any may call the rest."""
+
+    def __init__(self, settings: Settings, on_round_due: Callable[[], None] = lambda: None) -> None:
+        self._settings, probes = settings, settings.probes
+        self._on_round_due = on_round_due
+        self._due = {Work.SAMPLE, Work.QUICK_ROUND, Work.FULL_REVIEW}
+        cron, zone = parse_cron(probes.full_cron), parse_timezone(probes.full_timezone)
+        self._cron = CrontabTrigger(cron, zone) if cron and probes.full else None
+        self._earliest_cron_time = -math.inf
+        now = time.time()
+        self._clock_offset = now - time.monotonic()
+        self._jobs = _PolledScheduler()
+        self._repeat(Work.SAMPLE, settings.telemetry.interval)
+        self._repeat(Work.QUICK_ROUND, probes.interval, jitter=probes.interval * probes.jitter)
+        self._repeat(Work.FULL_REVIEW, min(_FULL_REVIEW_SECONDS, probes.interval))
+        first_run = _utc(now + min(_FIRST_FULL_RUN_SECONDS, probes.full_interval))
+        self._add(Work.FIRST_FULL_RUN, DateTrigger(first_run, timezone.utc))
+        if self._cron:
+            # The full level follows a quick round, and should not have to wait for the next.
+            self._add(Work.CRON, self._cron, Work.FIRST_FULL_RUN, Work.QUICK_ROUND)
+            upcoming = _utc(self._cron.next_after(now)).astimezone(zone)
+            logger.info("the full level is next scheduled for %s", f"{upcoming:%Y-%m-%d %H:%M %Z}")
+        self._jobs.start()
+
+    def tick(self) -> float:
+        """Mark the work whose time has come, and return the seconds until there is more."""
+        now = time.time()
+        step = now - time.monotonic() - self._clock_offset
+        if abs(step) >= _SMALLEST_STEP_SECONDS:
+            self._clock_offset += step
+            self._follow_step(step, now)
+        return self._jobs.poll()
+
+    def mark(self, *work: Work) -> None:
+        self._due.update(work)
+        if Work.QUICK_ROUND in work:
+            self._on_round_due()
+
+    def is_due(self, work: Work) -> bool:
+        return work in self._due
+
+    def take(self, work: Work) -> bool:
+        """Return whether it was due. However many of its times have passed, that is true once."""
+        try:
+            self._due.remove(work)
+        except KeyError:
+            return False
+        return True
+
+    def postpone_sample(self) -> None:
+        """Count the interval from now, after a sample that was taken out of turn."""
+        self._move(Work.SAMPLE.value, time.time() + self._settings.telemetry.interval)
+
+    def next_cron_time(self, after: float) -> float:
+        """A Unix time, or infinity with no cron expression."""
+        return max(self._cron.next_after(after), self._earliest_cron_time) if self._cron else math.inf
+
+    def next_full_run(self, last_run: float) -> float:
+        """When the routine run after one at `last_run` is due. Restarts thus neither repeat nor lose one."""
+        return self.next_cron_time(last_run) if self._cron else last_run + self._settings.probes.full_interval
+
+    def _add(self, work: Work, trigger: BaseTrigger, *also: Work) -> None:
+        self._jobs.add_job(self.mark, trigger, args=(work, *also), id=work.value)
+
+    def _repeat(self, work: Work, seconds: float, jitter: float | None = None) -> None:
+        self._add(work, IntervalTrigger(seconds=seconds, jitter=jitter, timezone=timezone.utc))
+
+    def _move(self, job: str, moment: float) -> None:
+        self._jobs.modify_job(job, next_run_time=_utc(moment))
+
+    def _follow_step(self, step: float, now: float) -> None:
+        for job in self._jobs.get_jobs():
+            planned = job.next_run_time.timestamp()
+            if not self._cron or job.id != Work.CRON.value:
+                self._move(job.id, planned + step)
+            elif step > 0:
+                # Any cron times that were stepped over count as one, now.
+                self._move(job.id, max(planned, now))
+            else:
+                # Stored runs move back with the clock, maybe to before the cron time that they served.
+                self._earliest_cron_time = self._cron.next_after(now)
+                self._move(job.id, self._earliest_cron_time)
+
+
+def _utc(moment: float) -> datetime:
+    return datetime.fromtimestamp(moment, timezone.utc)
