@@ -1,8 +1,12 @@
 """The status page's words and headers. tests/e2e/test_status_page.py shows it in a browser."""
 
+import base64
+import hashlib
+import re
 from html.parser import HTMLParser
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuwatchd.daemon.page.document import status_page
 from gpuwatchd.model.records import Event, ProbeRecord
@@ -23,7 +27,8 @@ class Page(HTMLParser):
         self.tags.append((tag, attrs))
 
     def handle_data(self, data):
-        self.text += data
+        # Line breaks are the templates' own layout, since no value keeps one.
+        self.text += re.sub(r"\n\s*", "", data)
 
 
 def everything(word):
@@ -89,6 +94,39 @@ def test_comparisons_holds_and_the_daemons_own_trouble_are_told():
     ):
         assert words in text
     assert text.count("See gpuwatchd baseline") == 1
+
+
+def test_a_line_break_in_a_value_becomes_a_space():
+    assert "one two: unknown" in page_of("one\ntwo").text
+    assert "onetwo" not in page_of("one\ntwo").text
+
+
+def test_empty_sections_and_columns_are_left_out():
+    status, _, _ = everything("w")
+    lists = ("gpus", "unmanaged", "findings", "holds", "silences", "comparisons", "baselines")
+    source = status_page(replace(status, **dict.fromkeys(lists, ())), [], [], None).body.decode()
+    assert re.findall("<h2>(.*)</h2>", source) == ["Recent events", "Environments"]
+    assert re.findall("<th>(.*?)</th>", source) == ["Name", "torch"]
+    assert "No managed GPU" in source
+    assert "None yet." in source
+
+
+def test_long_lists_are_cut_and_the_rest_is_counted():
+    status, records, events = everything("w")
+    findings = tuple(replace(status.findings[0], cause=f"cause{number}") for number in range(53))
+    comparison = replace(status.comparisons[0], stack=status.comparisons[0].stack * 14)
+    status = replace(status, findings=findings, comparisons=(comparison,))
+    text = Page(status_page(status, records, events, None).body.decode()).text
+    assert (text.count("What to do"), text.count("w → none")) == (50, 12)
+    assert "gpuwatchd status shows 3 more." in text
+    assert "and 2 more" in text
+
+
+def test_the_policy_has_the_hash_of_the_style_as_it_is_served():
+    reply = status_page(*everything("w"), None)
+    style = re.search(b"<style>(.*)</style>", reply.body, re.DOTALL)[1]
+    digest = base64.b64encode(hashlib.sha256(style).digest()).decode()
+    assert f"style-src 'sha256-{digest}';" in dict(reply.headers)["Content-Security-Policy"]
 
 
 def test_the_page_follows_the_state_under_a_strict_policy(resting_lab):

@@ -1,45 +1,60 @@
-"""The page around its sections: no script, and nothing to fetch."""
+"""Renders the status page as an HTTP reply. The page has no script and fetches nothing."""
 
 import base64
-import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import jinja2
+
+from gpuwatchd.daemon.ages import age
 from gpuwatchd.daemon.http_connection import Reply
-from gpuwatchd.daemon.page.markup import Markup, tag
-from gpuwatchd.daemon.page.sections import sections
+from gpuwatchd.daemon.page import view
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
+from gpuwatchd.model.text import printable
 
-_REFRESH_SECONDS = 15
-_HEAD = Markup(
-    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
-    f'<meta http-equiv="refresh" content="{_REFRESH_SECONDS}"><link rel="icon" href="data:,">'
+
+def _as_text(value: object) -> object:
+    """Remove control characters, which autoescaping lets through. Applied to every `{{ value }}`."""
+    if value is None:
+        return ""
+    # What has `__html__` is a macro's output, whose values have already been through here.
+    if not isinstance(value, str) or hasattr(value, "__html__"):
+        return value
+    # `printable` strips, but a space at either end separates a word from the element beside it.
+    return " " * value.startswith(" ") + printable(value) + " " * value.endswith(" ")
+
+
+# The files are read at import, because an upgrade may replace the package under a running daemon.
+_FOLDER = Path(__file__).parent
+_STYLE = (_FOLDER / "style.css").read_text("utf-8")
+_SOURCES = {path.name: path.read_text("utf-8") for path in _FOLDER.glob("templates/*.html")}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.DictLoader(_SOURCES),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    extensions=["jinja2.ext.do"],
 )
-# Relative, so that they work behind a proxy that adds a prefix.
-_LINKS = Markup('<a href="metrics">metrics</a> · <a href="api/v1/status">JSON</a>')
-# Read at import, because an upgrade may replace the package under a running daemon.
-_STYLE = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+_TEMPLATES.filters.update(age=age, as_text=_as_text, local_time=view.local_time)
+
+_STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
+_POLICY = (
+    f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; img-src data:; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+_HEADERS = (("Content-Security-Policy", _POLICY), ("Referrer-Policy", "no-referrer"))
 
 
 def status_page(
     status: Status, records: Sequence[ProbeRecord], events: Sequence[Event], problem: str | None
 ) -> Reply:
-    """`problem` is what is wrong with the daemon itself."""
-    title = f"{'daemon trouble' if problem else status.health}: {status.host} · gpuwatchd"
-    head = tag("head", _HEAD, tag("title", title), tag("style", Markup(_STYLE)))
-    footer = tag("footer", f"gpuwatchd {status.version} · refreshes every {_REFRESH_SECONDS} s · ", _LINKS)
-    body = tag("body", tag("main", sections(status, records, events, problem)), footer)
-    page = f'<!doctype html><html lang="en">{head.source}{body.source}</html>\n'
-    headers = (("Content-Security-Policy", _policy()), ("Referrer-Policy", "no-referrer"))
-    return Reply(200, page.encode(), "text/html; charset=utf-8", headers)
-
-
-@functools.cache
-def _policy() -> str:
-    digest = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
-    return (
-        f"default-src 'none'; style-src 'sha256-{digest}'; img-src data:; "
-        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    """Render the page. `problem` is what is wrong with the daemon itself, if anything."""
+    page = _TEMPLATES.get_template("status.html").render(
+        status=status, records=records, events=events, problem=problem, style=_STYLE, view=view
     )
+    return Reply(200, page.encode(), "text/html; charset=utf-8", _HEADERS)
