@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpuwatchd.cli.cells import Cell
-from gpuwatchd.cli.terminal import Terminal, cell
+from gpuwatchd.cli.terminal import Cell, Terminal, cell
 from gpuwatchd.model.isolation import Boundary, Isolation, Parameters, Trial
 from gpuwatchd.model.text import printable
 from gpuwatchd.worker.cases import REPEAT_SECONDS

@@ -7,8 +7,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import Console
-
 from gpuwatchd.cli.terminal import cell
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.plan import RoundPlan
@@ -37,6 +35,8 @@ def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterato
 @contextlib.contextmanager
 def _progress() -> Iterator[Callable[[str, str, str], None]]:
     if sys.stderr.isatty():
+        from rich.console import Console
+
         with Console(stderr=True).status(cell("starting")) as status:
             yield lambda gpu, environment, case: status.update(cell(f"{gpu} in {environment}: {case}"))
         return

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpuwatchd.cli.cells import Cell, cell
-from gpuwatchd.cli.terminal import Terminal, age
+from gpuwatchd.cli.terminal import Cell, Terminal, cell
+from gpuwatchd.daemon.ages import terse_age
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
@@ -82,7 +82,7 @@ def _headline(status: Status) -> str:
 
 
 def _verified(gpu: GpuStatus, now: float) -> str:
-    return "" if gpu.last_passed is None else f"{age(now - gpu.last_passed)} ago"
+    return "" if gpu.last_passed is None else f"{terse_age(now - gpu.last_passed)} ago"
 
 
 def _load(gpu: GpuStatus) -> str:
@@ -106,7 +106,7 @@ def _note(gpu: GpuStatus) -> str:
 
 def _hold_end(until: float | None, for_job: bool, now: float) -> str:
     if until is not None:
-        return f"in {age(until - now)}"
+        return f"in {terse_age(until - now)}"
     return "with its job" if for_job else "on resume"
 
 
@@ -189,7 +189,7 @@ def _print_findings(terminal: Terminal, status: Status) -> None:
         first = group[0]
         remarks = [", ".join(dict.fromkeys(found.gpu or "host" for found in group))]
         remarks += [f"environment {first.environment}"] if first.environment else []
-        remarks.append(f"for {age(status.time - min(found.since for found in group))}")
+        remarks.append(f"for {terse_age(status.time - min(found.since for found in group))}")
         remarks += ["back after a reboot"] if any(found.repeat for found in group) else []
         remarks += [f"silenced: {first.silenced}"] if first.silenced else []
         isolation = [f"isolate: {first.isolation}"] if first.isolation else []

@@ -4,9 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from rich.text import Text
-
-from gpuwatchd.cli.terminal import Terminal, cell
+from gpuwatchd.cli.terminal import Cell, Terminal, cell
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.text import printable
@@ -45,10 +43,11 @@ def _print_detection(terminal: Terminal, detection: Detection, *, with_note: boo
     terminal.line(
         cell(_words(detection.status).upper(), _STYLES[detection.status]), detection.description, *verdict
     )
+    # `Cell` keeps the indentation, which `cell` would strip.
     for line in detection.printed:
-        terminal.line(Text("    |", "dim"), printable(line, _LINE_CHARACTERS))
+        terminal.line(Cell("    |", "dim"), printable(line, _LINE_CHARACTERS))
     if detection.note and with_note:
-        terminal.line(Text("   "), f"({detection.note})")
+        terminal.line(Cell("   "), f"({detection.note})")
 
 
 def _words(status: str) -> str:

@@ -8,8 +8,9 @@ from gpuwatchd.cli.comparison_report import EXIT_STATUS, check_outputs, present_
 from gpuwatchd.cli.operator import changing_state, known_gpus, operator_name
 from gpuwatchd.cli.output import DEGRADED, OK, print_json
 from gpuwatchd.cli.parser import overrides_of
-from gpuwatchd.cli.terminal import Terminal, age, cell
+from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration, load_configuration
+from gpuwatchd.daemon.ages import terse_age
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
@@ -133,7 +134,7 @@ def _row(baseline: Baseline) -> tuple[object, ...]:
     return (
         baseline.gpu,
         baseline.environment,
-        *(moment and f"{age(time.time() - moment)} ago" for moment in moments),
+        *(moment and f"{terse_age(time.time() - moment)} ago" for moment in moments),
         cell(comparison and comparison.verdict),
         "; ".join(notes),
     )
