@@ -1,6 +1,5 @@
 import argparse
 import socket
-from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -10,15 +9,13 @@ from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.gpu_names import find_gpus
-from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.rounds.case_list import probe_name
 from gpuwatchd.rounds.one_off import observed_machine
 from gpuwatchd.upgrade.comparison import compare
-from gpuwatchd.upgrade.pairing import narrowed, pair_environments, pair_gpus
+from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.shelf import Shelf
+from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
 from gpuwatchd.upgrade.taking import take_snapshots
 
 
@@ -29,11 +26,11 @@ def execute(arguments: argparse.Namespace) -> int:
     shelf = Shelf(configuration.state_dir)
     check_outputs(arguments, shelf)
     if arguments.after is not None:
-        before, after = _stored_pair(arguments, shelf)
+        before, after = _two_snapshots(arguments, shelf)
     elif arguments.before is not None:
         before, after = _against_fresh_run(arguments, configuration, shelf)
     else:
-        before, after = _live_pair(arguments, configuration)
+        before, after = _two_environments(arguments, configuration)
     comparison = compare(before, after, configuration.settings.upgrade.threshold)
     if arguments.save is not None:
         with printed_despite_errors(comparison, arguments):
@@ -45,96 +42,49 @@ def _without_environments(arguments: argparse.Namespace) -> Overrides:
     return replace(overrides_of(arguments), python=(), environment=())
 
 
-def _stored_pair(arguments: argparse.Namespace, shelf: Shelf) -> tuple[Snapshot, Snapshot]:
+def _two_snapshots(arguments: argparse.Namespace, shelf: Shelf) -> tuple[Snapshot, Snapshot]:
     if arguments.save is not None or arguments.python:
         raise UsageError("--save and --python are for a fresh run; leave them out, or leave out AFTER")
     names = arguments.environment or []
     if len(names) > 2:
         raise UsageError("pass --environment once, or twice for BEFORE's and AFTER's")
-    probes = arguments.probe and [probe_name(name) for name in arguments.probe]
-    pair = []
-    for source, environments in ((arguments.before, names[:1]), (arguments.after, names[-1:])):
-        snapshot = shelf.read(source)
-        _require(source, "environment", environments, list(snapshot.environments))
-        _require(source, "probe", probes or (), snapshot.probes)
-        pair.append(narrowed(snapshot, environments=environments or None, probes=probes))
-    before, after = pair
-    if arguments.gpu:
-        known = [Gpu(id=gpu.id, vendor=gpu.vendor, name=gpu.name, uuid=gpu.uuid) for gpu in before.gpus]
-        ids = {gpu.id for gpu in find_gpus(known, arguments.gpu)}
-        partners = {new.id for old, new in pair_gpus(before, after.host, after.gpus).both if old.id in ids}
-        before, after = narrowed(before, gpus=ids), narrowed(after, gpus=partners)
-    return before, after
-
-
-def _require(source: str, kind: str, wanted: Sequence[str], present: Sequence[str]) -> None:
-    for name in wanted:
-        if name not in present:
-            raise UsageError(f"{source} has no {kind} {name!r:.80}; use one of: {', '.join(present)}")
+    probes = [probe_name(name) for name in arguments.probe or ()]
+    return stored_pair(
+        shelf, arguments.before, arguments.after, environments=names, probes=probes, gpu_names=arguments.gpu
+    )
 
 
 def _against_fresh_run(
     arguments: argparse.Namespace, configuration: Configuration, shelf: Shelf
 ) -> tuple[Snapshot, Snapshot]:
-    before = shelf.read(arguments.before)
-    if not (arguments.python or arguments.environment):
-        configuration = _as_taken(before, arguments, configuration, shelf)
-    names = [each.name for each in configuration.environments]
-    partners = {new: old for old, new in pair_environments(before.environments, names).both}
-    if not partners:
-        raise UsageError(
-            f"{arguments.before} has the environments {', '.join(before.environments)}, and it is unclear "
-            "which to compare; take a snapshot now, and pass both with --environment OLD --environment NEW"
+    source = arguments.before
+    before = shelf.read(source)
+    if not arguments.sides:
+        names, pythons = environments_as_taken(
+            before, source, configuration.environment_names, is_trusted=shelf.is_own(source)
         )
-    if arguments.python or arguments.environment:
-        before = narrowed(before, environments=partners.values())
+        overrides = replace(overrides_of(arguments), environment=names, python=pythons)
+        configuration = measuring_configuration(arguments, overrides)
+    earlier = earlier_environments(before, source, [each.name for each in configuration.environments])
     probes = chosen_probes(arguments, configuration, before.probes)
+    # What an option leaves out of the fresh run must not count as missing from it.
+    if arguments.sides:
+        before = narrowed(before, environments=earlier.values())
     if arguments.probe or arguments.gpu:
         before = narrowed(before, probes=probes)
     if arguments.save is not None:
         shelf.make_room(arguments.save, replace=arguments.replace)
     with interactive_round(probes) as plan, observed_machine(configuration) as machine:
-        gpus = chosen_gpus(arguments, machine)
-        cards = pair_gpus(before, socket.gethostname(), machine.probeable())
-        earlier = {new.id: old.id for old, new in cards.both if new in gpus}
-        if arguments.gpu:
-            before = narrowed(before, gpus=earlier.values())
-        elif earlier:
-            # What BEFORE left out is not worth waiting for.
-            gpus = [gpu for gpu in gpus if gpu.id in earlier or gpu.id not in before.left_out]
-        runs = {(run.gpu, run.environment): run for run in before.runs}
-
-        def precedent(gpu: str, environment: str) -> Sequence[Result]:
-            run = runs.get((earlier.get(gpu, ""), partners.get(environment, "")))
-            return run.timings if run else ()
-
+        named = chosen_gpus(arguments, machine) if arguments.gpu else None
+        fresh = plan_fresh_run(before, socket.gethostname(), machine.probeable(), named, earlier)
         sides = [(arguments.save or "now", configuration.environments)]
-        [after] = take_snapshots(machine, gpus, sides, plan, precedent)
-    return before, after
+        [after] = take_snapshots(machine, fresh.gpus, sides, plan, fresh.precedent)
+    return fresh.before, after
 
 
-def _as_taken(
-    before: Snapshot, arguments: argparse.Namespace, configuration: Configuration, shelf: Shelf
-) -> Configuration:
-    """With the environments that BEFORE was taken in, as far as this machine has them."""
-    configured = tuple(name for name in before.environments if name in configuration.environment_names)
-    # --python names an environment by its path, or by the bare name that was looked for on PATH.
-    pythons = tuple(
-        name
-        for name, stack in before.environments.items()
-        if name not in configured and (name.startswith("/") or stack.get("interpreter") == name)
-    )
-    # A file from elsewhere, or in another user's folder, must not choose a program for us to run.
-    if pythons and not shelf.is_own(arguments.before):
-        raise UsageError(
-            f"{arguments.before} was taken with --python {pythons[0]:.200}; pass that again, "
-            "or name what to compare it with by --python or --environment"
-        )
-    overrides = replace(overrides_of(arguments), environment=configured, python=pythons)
-    return measuring_configuration(arguments, overrides)
-
-
-def _live_pair(arguments: argparse.Namespace, configuration: Configuration) -> tuple[Snapshot, Snapshot]:
+def _two_environments(
+    arguments: argparse.Namespace, configuration: Configuration
+) -> tuple[Snapshot, Snapshot]:
     if len(arguments.sides) != 2:
         raise UsageError(
             "name a snapshot, or two environments: --python OLD --python NEW, or --environment twice"
