@@ -1,1 +1,1 @@
-"""The commands: parse, call, print."""
+"""The command line. `commands/` has a module per command, and the modules here are what several share."""

@@ -18,6 +18,7 @@ from gpuwatchd.upgrade.shelf import Shelf, check_writable, export
 from gpuwatchd.upgrade.tables import describe_side, tables
 
 EXIT_STATUS: dict[Verdict, int] = {"same": OK, "improved": OK, "inconclusive": DEGRADED, "regressed": FAILED}
+VERDICT_EXIT_HELP = "Exit status: 0 same or improved, 1 inconclusive, 2 regressed, 3 could not run."
 _STANDARD_OUTPUT = "-"
 _MAX_ROWS = 60
 _STYLES = {
@@ -25,6 +26,17 @@ _STYLES = {
     **dict.fromkeys(("fixed", "faster", "more accurate", "less memory", "backend gained"), "green"),
     "too noisy to tell": "yellow",
 }
+
+
+def report_options(parser: argparse.ArgumentParser) -> None:
+    for option, kind in (("--markdown", "Markdown for a ticket"), ("--html", "a report with a plot")):
+        parser.add_argument(
+            option,
+            metavar="FILE",
+            nargs="?",
+            const=_STANDARD_OUTPUT,
+            help=f"write {kind}; without FILE, to standard output",
+        )
 
 
 def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:

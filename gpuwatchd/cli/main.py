@@ -1,14 +1,13 @@
-"""The entry point. Each command's module is imported only when it runs, which keeps `status` quick."""
+"""The entry point: runs one command, and turns any error into exit status 3."""
 
 import contextlib
-import importlib
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from gpuwatchd.cli.output import UNKNOWN, print_json
-from gpuwatchd.cli.parser import build_parser
+from gpuwatchd.cli.parser import parse_arguments
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
 
@@ -36,10 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(words: list[str]) -> int:
     try:
-        arguments = build_parser(*words[:1]).parse_args(words)
-        status: int = importlib.import_module(f"gpuwatchd.cli.commands.{arguments.command}").execute(
-            arguments
-        )
+        arguments = parse_arguments(words)
+        status: int = arguments.execute(arguments)
     except UsageError as error:
         message = printable(str(error))
         with contextlib.suppress(OSError):

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.cli.options import duration, environment_options, gpu_option, overrides_of, positive
+from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.errors import UsageError
@@ -15,6 +16,20 @@ from gpuwatchd.model.gpu_names import find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.rounds.case_list import every_probe, known_probes
 from gpuwatchd.rounds.machine import Machine
+
+
+def measuring_options(parser: argparse.ArgumentParser) -> None:
+    gpu_option(parser, "only this GPU")
+    parser.add_argument("--probe", metavar="NAME", action="append", help="only this probe (repeatable)")
+    parser.add_argument("--workers", metavar="N", type=positive, help="fresh processes to time; default 12")
+    parser.add_argument(
+        "--wait", metavar="DURATION", type=_duration_or_zero, help="for a busy GPU; default 5m"
+    )
+    environment_options(parser)
+
+
+def _duration_or_zero(text: str) -> Duration:
+    return Duration(0) if text.strip() in ("0", "0s") else duration(text)
 
 
 def measuring_configuration(

@@ -6,6 +6,7 @@ import os
 import pwd
 from collections.abc import Iterator, Sequence
 
+from gpuwatchd.cli.options import gpu_option, positive
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.host.machine import boot_id
@@ -17,6 +18,17 @@ from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.book import Book, open_book
 from gpuwatchd.rounds.inventory import remembered_gpus
 from gpuwatchd.store.database import Store
+
+
+def hold_options(parser: argparse.ArgumentParser) -> None:
+    """The options with which `pause` and `resume` name a hold."""
+    gpu_option(parser, "only this GPU")
+    parser.add_argument("--name", help="the hold's name; by default yours, or the job's")
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument(
+        "--job", metavar="ID", type=positive, help="the hold of this Slurm job, which ends with it"
+    )
+    job.add_argument("--pid", type=positive, help="the hold of this process, which ends with it")
 
 
 @contextlib.contextmanager

@@ -1,12 +1,18 @@
-"""Options and kinds of value that several commands have."""
+"""Options and value types that several commands share."""
 
 import argparse
+from typing import Any
 
 from gpuwatchd.config.durations import Duration
+from gpuwatchd.config.loader import Overrides
+from gpuwatchd.model.errors import UsageError
+
+HEALTH_EXIT_HELP = "Exit status: 0 healthy, 1 degraded, 2 failed, 3 unknown or could not run."
+DURATIONS_HELP = "Durations look like 500ms, 30s, 10m or 1h."
 
 
 class _AppendSide(argparse.Action):
-    """Also keeps the order between --python and --environment, which tells `compare` old from new."""
+    """Appends a value, and lists it in `sides`, whose order tells `compare` which environment is the old."""
 
     def __call__(
         self, parser: object, namespace: argparse.Namespace, value: object, option: str | None = None
@@ -26,6 +32,16 @@ def positive(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r:.40} is not a whole number from 1 to 999999999")
     return int(text)
+
+
+def general_options(parser: argparse.ArgumentParser, *, json: bool = True) -> None:
+    """The options that every command has."""
+    group = parser.add_argument_group("general")
+    group.add_argument("--config", metavar="FILE", help="the configuration file")
+    group.add_argument("--state-dir", metavar="DIR", help="the folder of the database and the locks")
+    group.add_argument("--sysroot", metavar="DIR", help="where the host's /sys, /proc and /dev are")
+    if json:
+        group.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def gpu_option(parser: argparse.ArgumentParser, meaning: str) -> None:
@@ -52,3 +68,26 @@ def environment_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--user", metavar="NAME", help="whom root runs workers as")
     group.add_argument("--timeout", metavar="DURATION", type=duration, help="one case's deadline")
+
+
+def daemon_options(parser: argparse.ArgumentParser) -> None:
+    """The options of `run` that `config` takes too, to show their effect."""
+    parser.add_argument("--listen", metavar="HOST:PORT", help="default 127.0.0.1:20835")
+    parser.add_argument("--interval", metavar="DURATION", type=duration, help="between rounds; default 10m")
+    environment_options(parser)
+
+
+def refuse_options(arguments: argparse.Namespace, *names: str) -> None:
+    """Reject those of the general options that the command would otherwise ignore."""
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise UsageError(f"{arguments.command} takes no --{name.replace('_', '-')}; leave it out")
+
+
+def overrides_of(arguments: argparse.Namespace) -> Overrides:
+    """Collect the options that outrank the configuration file."""
+    given: dict[str, Any] = {}
+    for name in Overrides.__struct_fields__:
+        if (value := getattr(arguments, name, None)) is not None:
+            given[name] = tuple(value) if isinstance(value, list) else value
+    return Overrides(**given)

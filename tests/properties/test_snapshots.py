@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from gpuwatchd.cli.commands.snapshot import print_snapshot
 from gpuwatchd.cli.comparison_report import present_comparison
-from gpuwatchd.cli.snapshot_report import print_snapshot
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.documents import decode_snapshot, encode_snapshot

@@ -1,1 +1,4 @@
-"""A module per command, each with `execute(arguments) -> exit status`."""
+"""A module per command, with `add_options(parser)` and `execute(arguments)`, which returns the exit status.
+
+`gpuwatchd.cli.parser.COMMANDS` lists them.
+"""

@@ -1,13 +1,21 @@
+"""`gpuwatchd baseline`: list, show or accept the comparisons that the daemon made by itself."""
+
 import argparse
 import contextlib
 import time
 
 from msgspec.structs import asdict
 
-from gpuwatchd.cli.comparison_report import EXIT_STATUS, check_outputs, present_comparison
+from gpuwatchd.cli.comparison_report import (
+    EXIT_STATUS,
+    VERDICT_EXIT_HELP,
+    check_outputs,
+    present_comparison,
+    report_options,
+)
 from gpuwatchd.cli.operator import changing_state, known_gpus, operator_name
+from gpuwatchd.cli.options import general_options, gpu_option, overrides_of
 from gpuwatchd.cli.output import DEGRADED, OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.daemon.ages import terse_age
@@ -23,6 +31,26 @@ from gpuwatchd.upgrade.comparison import merge
 from gpuwatchd.upgrade.shelf import Shelf
 
 _DUE = "a comparison is due when the GPU is idle"
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = VERDICT_EXIT_HELP
+    general_options(parser)
+    action = parser.add_mutually_exclusive_group()
+    action.add_argument("--show", action="store_true", help="the whole of the latest comparisons")
+    action.add_argument("--accept", action="store_true", help="make the newest measurement the baseline")
+    gpu_option(parser, "only this GPU")
+    parser.add_argument(
+        "--environment",
+        metavar="NAME",
+        dest="names",
+        action="append",
+        help="only this environment (repeatable)",
+    )
+    parser.add_argument(
+        "--reason", metavar="TEXT", help="why it is accepted; kept in the history with your name"
+    )
+    report_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,13 +1,42 @@
+"""`gpuwatchd check`: run one round now, and report it as `status` would."""
+
 import argparse
 from dataclasses import replace
 
-from gpuwatchd.cli.commands.status import present
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.cli.options import (
+    HEALTH_EXIT_HELP,
+    environment_options,
+    general_options,
+    gpu_option,
+    overrides_of,
+)
 from gpuwatchd.cli.progress import interactive_round
+from gpuwatchd.cli.status_report import present_status
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.rounds.case_list import every_probe, known_probes
 from gpuwatchd.rounds.one_off import check_once, observed_machine, require_evidence_of_torch
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = HEALTH_EXIT_HELP
+    general_options(parser)
+    gpu_option(parser, "check only this GPU")
+    probes = parser.add_mutually_exclusive_group()
+    probes.add_argument(
+        "--probe", metavar="NAME", action="append", help="run only this probe, such as gemm (repeatable)"
+    )
+    probes.add_argument(
+        "--no-probes", action="store_true", help="start no GPU work; judge passive evidence alone"
+    )
+    parser.add_argument(
+        "--level", choices=["quick", "full"], default="quick", help="which set of probes to run"
+    )
+    parser.add_argument(
+        "--whole-memory", action="store_true", help="run the memory probe over most of the free memory"
+    )
+    parser.add_argument("--seed", type=int, help="use these inputs, to replay a failure")
+    environment_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -19,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
     ):
         status = check_once(machine, arguments.gpu, replace(plan, whole_memory=arguments.whole_memory))
     require_evidence_of_torch(machine, status)
-    return present(status, as_json=arguments.json)
+    return present_status(status, as_json=arguments.json)
 
 
 def _probes(arguments: argparse.Namespace, configuration: Configuration) -> list[str]:

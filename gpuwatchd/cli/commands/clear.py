@@ -1,12 +1,22 @@
+"""`gpuwatchd clear`: end conditions on an operator's word."""
+
 import argparse
 
 from gpuwatchd.cli.operator import changing_state, known_causes, known_gpus, operator_name
+from gpuwatchd.cli.options import general_options, gpu_option, overrides_of
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.clearing import clear_conditions
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    general_options(parser)
+    gpu_option(parser, "this GPU's conditions")
+    parser.add_argument("--cause", action="append", default=[], help="conditions of this cause (repeatable)")
+    parser.add_argument("--all", action="store_true", help="every condition")
+    parser.add_argument("--reason", metavar="TEXT", help="why; kept in the history with your name")
 
 
 def execute(arguments: argparse.Namespace) -> int:

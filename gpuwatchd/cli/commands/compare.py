@@ -1,11 +1,20 @@
+"""`gpuwatchd compare`: compare two snapshots, a snapshot with a fresh run, or two environments."""
+
 import argparse
+import math
 import socket
 
 from msgspec.structs import replace
 
-from gpuwatchd.cli.comparison_report import check_outputs, present_comparison, printed_despite_errors
-from gpuwatchd.cli.measuring import chosen_gpus, chosen_probes, measuring_configuration
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.cli.comparison_report import (
+    VERDICT_EXIT_HELP,
+    check_outputs,
+    present_comparison,
+    printed_despite_errors,
+    report_options,
+)
+from gpuwatchd.cli.measuring import chosen_gpus, chosen_probes, measuring_configuration, measuring_options
+from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.model.errors import UsageError
@@ -17,6 +26,23 @@ from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.shelf import Shelf
 from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
 from gpuwatchd.upgrade.taking import take_snapshots
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = VERDICT_EXIT_HELP
+    general_options(parser)
+    parser.add_argument("before", metavar="BEFORE", nargs="?", help="a snapshot's name or file")
+    parser.add_argument("after", metavar="AFTER", nargs="?", help="another; by default a fresh run")
+    parser.add_argument("--save", metavar="NAME", help="keep the fresh run as a snapshot")
+    parser.add_argument("--replace", action="store_true", help="with --save, replace a snapshot of that name")
+    parser.add_argument(
+        "--threshold",
+        metavar="PERCENT",
+        type=_percent,
+        help="the smallest change of speed that counts; default 5%%",
+    )
+    report_options(parser)
+    measuring_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -107,3 +133,14 @@ def _two_environments(
         sides = [(each.name, [each]) for each in environments]
         before, after = take_snapshots(machine, chosen_gpus(arguments, machine), sides, plan)
     return before, after
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    # 0.05 may mean 5% or a twentieth of one.
+    if not (0 if text.strip().endswith("%") else 0.99) < value < 100:
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a percentage under 100; write it like 5%")
+    return value / 100

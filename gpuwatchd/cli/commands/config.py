@@ -1,15 +1,22 @@
+"""`gpuwatchd config`: check the configuration, and print it with its defaults filled in."""
+
 import argparse
 import sys
 
 import msgspec
 import tomli_w
 
+from gpuwatchd.cli.options import daemon_options, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.daemon.access import load_access
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.preflight import check_configuration
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    general_options(parser)
+    daemon_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,3 +1,5 @@
+"""`gpuwatchd events`: print the stored history."""
+
 import argparse
 import contextlib
 import re
@@ -5,8 +7,8 @@ import time
 from datetime import datetime
 
 from gpuwatchd.cli.operator import known_causes, known_gpus
+from gpuwatchd.cli.options import general_options, gpu_option, overrides_of, positive
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.terminal import Terminal
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import load_configuration
@@ -16,6 +18,16 @@ from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Event
 from gpuwatchd.store.database import Store
 from gpuwatchd.store.history import EventFilter
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "A TIME is a duration ago, or like 2026-03-01T09:30."
+    general_options(parser)
+    parser.add_argument("--since", metavar="TIME", help="leave out older events")
+    parser.add_argument("--until", metavar="TIME", help="leave out newer events")
+    gpu_option(parser, "only this GPU's events")
+    parser.add_argument("--cause", action="append", default=[], help="only events of this cause (repeatable)")
+    parser.add_argument("--limit", metavar="N", type=positive, default=200, help="the newest N; default 200")
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,15 +1,41 @@
+"""`gpuwatchd install`: install or upgrade the systemd service."""
+
 import argparse
 import os
 import sys
 from pathlib import Path
 
 from gpuwatchd import __version__
+from gpuwatchd.cli.options import general_options, refuse_options
 from gpuwatchd.cli.output import DEGRADED, OK, UNKNOWN, print_json
-from gpuwatchd.cli.service_options import refuse_options
 from gpuwatchd.config.locations import SYSTEM_CONFIG
 from gpuwatchd.install.installer import Outcome, Request, install
 from gpuwatchd.install.layout import OPT_INS
 from gpuwatchd.model.text import printable
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "--config or --python gives the first configuration; an existing one is kept. "
+        "Exit status: 0 running, 1 running with warnings, 3 left as it was."
+    )
+    general_options(parser)
+    parser.add_argument(
+        "--python", metavar="PATH", action="append", default=[], help="an interpreter to probe (repeatable)"
+    )
+    parser.add_argument(
+        "--replace-config", action="store_true", help="replace the configuration, once the new one is tried"
+    )
+    parser.add_argument(
+        "--docker",
+        action=argparse.BooleanOptionalAction,
+        help="let the service use Docker, which is root-equivalent; kept across upgrades",
+    )
+    parser.add_argument(
+        "--apptainer",
+        action=argparse.BooleanOptionalAction,
+        help="let the service start containers in user namespaces; kept across upgrades",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

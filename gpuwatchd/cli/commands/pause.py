@@ -1,9 +1,12 @@
+"""`gpuwatchd pause`: place a hold, and wait until no worker is left on its GPUs."""
+
 import argparse
 import contextlib
 
-from gpuwatchd.cli.operator import changing_state, hold_name, known_gpus, operator_name
+from gpuwatchd.cli.operator import changing_state, hold_name, hold_options, known_gpus, operator_name
+from gpuwatchd.cli.options import DURATIONS_HELP, duration, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.host.jobs import process_start
 from gpuwatchd.model.errors import UsageError
@@ -12,6 +15,23 @@ from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.holds import place_hold, wait_until_let_go
 from gpuwatchd.rounds.inventory import remembered_gpus, take_inventory
 from gpuwatchd.store.status_socket import fetch_status
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = DURATIONS_HELP
+    general_options(parser)
+    hold_options(parser)
+    parser.add_argument(
+        "--for", dest="duration", metavar="DURATION", type=duration, help="end by itself after this long"
+    )
+    parser.add_argument("--reason", metavar="TEXT", help="shown by status")
+    parser.add_argument(
+        "--wait",
+        metavar="DURATION",
+        type=duration,
+        default=Duration(30),
+        help="how long to wait for workers; default 30s",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

@@ -1,12 +1,18 @@
+"""`gpuwatchd prestart`: create NVIDIA's device nodes before the service starts."""
+
 import argparse
 import os
 import sys
 
+from gpuwatchd.cli.options import general_options, refuse_options
 from gpuwatchd.cli.output import DEGRADED, OK
-from gpuwatchd.cli.service_options import refuse_options
 from gpuwatchd.install.device_nodes import create_device_nodes
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    general_options(parser, json=False)
 
 
 def execute(arguments: argparse.Namespace) -> int:

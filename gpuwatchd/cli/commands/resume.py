@@ -1,10 +1,17 @@
+"""`gpuwatchd resume`: release a hold that `pause` placed."""
+
 import argparse
 
-from gpuwatchd.cli.operator import changing_state, hold_name, known_gpus, operator_name
+from gpuwatchd.cli.operator import changing_state, hold_name, hold_options, known_gpus, operator_name
+from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.rounds.holds import describe_hold, expire_holds, release_hold
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    general_options(parser)
+    hold_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:

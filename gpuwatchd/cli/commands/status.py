@@ -1,14 +1,21 @@
+"""`gpuwatchd status`: ask the running daemon for its verdict."""
+
 import argparse
 import gc
 
 import msgspec
 
-from gpuwatchd.cli.output import EXIT_STATUS, print_json
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.cli.options import HEALTH_EXIT_HELP, general_options, overrides_of
+from gpuwatchd.cli.status_report import present_status
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.status import Status
 from gpuwatchd.store.status_socket import fetch_status
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = HEALTH_EXIT_HELP
+    general_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -22,14 +29,4 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(
             f"cannot read the daemon's answer ({error}); restart it if gpuwatchd was upgraded"
         ) from None
-    return present(status, as_json=arguments.json)
-
-
-def present(status: Status, *, as_json: bool) -> int:
-    if as_json:
-        print_json(**msgspec.structs.asdict(status))
-    else:
-        from gpuwatchd.cli.report import print_report
-
-        print_report(status)
-    return EXIT_STATUS[status.health]
+    return present_status(status, as_json=arguments.json)

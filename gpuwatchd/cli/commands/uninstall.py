@@ -1,8 +1,17 @@
+"""`gpuwatchd uninstall`: remove the systemd service."""
+
 import argparse
 
+from gpuwatchd.cli.options import general_options, refuse_options
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.service_options import refuse_options
 from gpuwatchd.install.removal import uninstall
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    general_options(parser)
+    parser.add_argument(
+        "--purge", action="store_true", help="also remove its configuration, history, snapshots and user"
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:

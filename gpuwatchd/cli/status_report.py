@@ -1,10 +1,11 @@
-"""A status for a tired sysadmin: the verdict, then the GPUs, then each cause and what to do."""
+"""What `status` and `check` print: the verdict, then the GPUs, then each cause and what to do."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
+from gpuwatchd.cli.output import EXIT_STATUS, print_json
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
 from gpuwatchd.daemon.ages import terse_age
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -17,7 +18,16 @@ _GIB = 1 << 30
 _PROBES_A_TABLE = 4
 
 
-def print_report(status: Status) -> None:
+def present_status(status: Status, *, as_json: bool) -> int:
+    """Print a status, and return its exit status."""
+    if as_json:
+        print_json(**asdict(status))
+    else:
+        _print_report(status)
+    return EXIT_STATUS[status.health]
+
+
+def _print_report(status: Status) -> None:
     terminal = Terminal()
     terminal.line(cell(f"{status.health.upper()}:", status.health), _headline(status))
     for note in status.notes:

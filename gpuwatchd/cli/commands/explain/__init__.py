@@ -1,11 +1,13 @@
+"""`gpuwatchd explain`: find the root cause in a log, and with --probe try to reproduce it."""
+
 import argparse
 import sys
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuwatchd.cli.options import environment_options, general_options, gpu_option, overrides_of
 from gpuwatchd.cli.output import DEGRADED, FAILED, OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.diagnosis.logs import Classifier, Diagnosis, LogFinding
@@ -15,6 +17,21 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 
 _LABELS = {"root": "ROOT CAUSE", "independent": "ALSO", "echo": "ECHO", "bystander": "BYSTANDER"}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 nothing found or the job's own bug, 2 hardware or driver, 1 anything else."
+    )
+    general_options(parser)
+    parser.add_argument(
+        "files", metavar="FILE", nargs="*", help="the logs of one job; - or none is standard input"
+    )
+    parser.add_argument(
+        "--probe", action="store_true", help="also try to reproduce the failure on this machine"
+    )
+    gpu_option(parser, "with --probe, the job's GPU")
+    environment_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -35,7 +52,8 @@ def execute(arguments: argparse.Namespace) -> int:
         _present(diagnosis, arguments.json)
         return _exit_status([diagnosis.root] if diagnosis.root else [])
 
-    from gpuwatchd.cli.reproduce import print_trial, reproduce
+    # Imported here, because reading a log needs none of the probing code.
+    from gpuwatchd.cli.commands.explain.reproduce import print_trial, reproduce
 
     trial = reproduce(configuration, diagnosis.root, arguments.gpu)
     diagnosis = _sharpened(diagnosis, trial.failures)
