@@ -1,4 +1,4 @@
-"""Giving a comparison to the user, in each form that was asked for."""
+"""What `compare` and `baseline` print: a comparison as text, JSON, Markdown or HTML."""
 
 import argparse
 import contextlib
@@ -40,7 +40,7 @@ def report_options(parser: argparse.ArgumentParser) -> None:
 
 
 def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:
-    """Before measuring, so that minutes of work are not lost to a mistyped path."""
+    """Check where the reports are to go, before minutes of measuring could be lost to a mistyped path."""
     targets = [each for each in (arguments.markdown, arguments.html) if each is not None]
     if targets.count(_STANDARD_OUTPUT) + arguments.json > 1:
         raise UsageError("only one of --json, --markdown and --html can go to standard output; name a file")
@@ -59,7 +59,7 @@ def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:
 
 @contextlib.contextmanager
 def printed_despite_errors(comparison: Comparison, arguments: argparse.Namespace) -> Iterator[None]:
-    """When a file cannot be written, the verdict that took minutes is still worth having."""
+    """Print the comparison even if the block fails to write a file, since it took minutes to measure."""
     try:
         yield
     except UsageError as error:
@@ -69,10 +69,12 @@ def printed_despite_errors(comparison: Comparison, arguments: argparse.Namespace
 
 
 def present_comparison(comparison: Comparison, arguments: argparse.Namespace) -> int:
+    """Write a comparison in each format that was asked for, and return its exit status."""
     documents = []
     if arguments.markdown is not None:
         documents.append((arguments.markdown, render_markdown(comparison)))
     if arguments.html is not None:
+        # Imported here, so that the other formats do not load Jinja2.
         from gpuwatchd.upgrade.html import render_html
 
         documents.append((arguments.html, render_html(comparison)))

@@ -35,6 +35,7 @@ def _duration_or_zero(text: str) -> Duration:
 def measuring_configuration(
     arguments: argparse.Namespace, overrides: Overrides | None = None
 ) -> Configuration:
+    """Load the configuration, with --workers, --wait and --threshold applied to its `[upgrade]` table."""
     configuration = load_configuration(overrides or overrides_of(arguments))
     given = {name: getattr(arguments, name, None) for name in ("workers", "wait", "threshold")}
     if arguments.workers is not None:
@@ -51,10 +52,11 @@ def measuring_configuration(
 def chosen_probes(
     arguments: argparse.Namespace, configuration: Configuration, earlier: Sequence[str] | None = None
 ) -> list[str]:
+    """The probes that --probe names, or else all. `earlier` limits all to those of an earlier snapshot."""
     if arguments.probe:
         return known_probes(configuration, arguments.probe)
     probes = [probe for probe in every_probe(configuration) if earlier is None or probe in earlier]
-    # It would take the GPUs that were left out too.
+    # The multi-GPU probe would also use the GPUs that --gpu leaves out.
     return [probe for probe in probes if not (arguments.gpu and probe == MULTI_GPU)]
 
 

@@ -1,4 +1,4 @@
-"""What the commands that change the state share."""
+"""What the commands that change the stored state share: holds, the operator's name, GPUs and causes."""
 
 import argparse
 import contextlib
@@ -33,6 +33,7 @@ def hold_options(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def changing_state(configuration: Configuration) -> Iterator[Book]:
+    """Open the stored state for one transaction, and raise if it could not be saved."""
     with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
         with open_book(store, boot_id(str(configuration.sysroot))) as book:
             yield book
@@ -40,6 +41,7 @@ def changing_state(configuration: Configuration) -> Iterator[Book]:
 
 
 def operator_name() -> str:
+    """The user who ran the command, or who ran sudo."""
     if os.geteuid() == 0 and os.environ.get("SUDO_USER"):
         return printable(os.environ["SUDO_USER"], 64)
     try:
@@ -59,7 +61,7 @@ def hold_name(arguments: argparse.Namespace) -> str:
 
 
 def known_gpus(ledger: Ledger, names: Sequence[str]) -> list[Gpu]:
-    """From what is stored, so that no driver is opened."""
+    """Find GPUs by name among those that are stored, so that no driver is opened."""
     return find_gpus(remembered_gpus(ledger) or [CPU], names)
 
 

@@ -7,7 +7,7 @@ import msgspec
 from gpuwatchd.model.findings import Health
 from gpuwatchd.model.status import JSON_SCHEMA
 
-# As Nagios has them.
+# The exit statuses of a Nagios plugin.
 OK, DEGRADED, FAILED, UNKNOWN = range(4)
 EXIT_STATUS: dict[Health, int] = {"healthy": OK, "degraded": DEGRADED, "failed": FAILED, "unknown": UNKNOWN}
 

@@ -11,19 +11,19 @@ from gpuwatchd.cli.terminal import cell
 from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.plan import RoundPlan
 
-# Longer than a healthy round of the daemon on one GPU.
-_PATIENCE_SECONDS = 300
+# How long to wait for a GPU that the daemon is probing: longer than a healthy round takes.
+_GPU_WAIT_SECONDS = 300
 
 
 @contextlib.contextmanager
 def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterator[RoundPlan]:
-    """The plan of a round that shows progress, waits its turn and stops its workers on a signal."""
+    """The plan of a round that shows progress, waits for the daemon and stops its workers on a signal."""
     stop = threading.Event()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     handlers = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
         with _progress() as on_case:
-            plan = RoundPlan(probes=tuple(probes), patience=_PATIENCE_SECONDS, stop=stop, on_case=on_case)
+            plan = RoundPlan(probes=tuple(probes), patience=_GPU_WAIT_SECONDS, stop=stop, on_case=on_case)
             yield plan if seed is None else dataclasses.replace(plan, seed=seed)
     finally:
         for number, handler in handlers.items():

@@ -40,7 +40,7 @@ def _print_report(status: Status) -> None:
         ],
     )
     _print_probes(terminal, status)
-    _print_verified(terminal, status)
+    _print_unverified(terminal, status)
     terminal.table(
         ("GPU", "PID", "USER", "SLURM JOB", "MEMORY"),
         (
@@ -154,8 +154,8 @@ def _print_probes(terminal: Terminal, status: Status) -> None:
         )
 
 
-def _print_verified(terminal: Terminal, status: Status) -> None:
-    """Only where a kernel kept work from being checked bit for bit."""
+def _print_unverified(terminal: Terminal, status: Status) -> None:
+    """Name the cases that could not be checked bit for bit, because their kernel is not deterministic."""
     cases: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in status.results:
         if result.deterministic is False:
@@ -188,7 +188,7 @@ def _throughput(results: Sequence[Result]) -> str:
 
 
 def _print_findings(terminal: Terminal, status: Status) -> None:
-    """What is the same on several GPUs or in several probes is said once."""
+    """Print the findings. One that is the same on several GPUs or in several probes is printed once."""
     groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
     for found in status.findings:
         apart = "" if found.source == "probe" and found.severity != "notice" else found.summary

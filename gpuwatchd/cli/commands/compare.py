@@ -83,6 +83,7 @@ def _two_snapshots(arguments: argparse.Namespace, shelf: Shelf) -> tuple[Snapsho
 def _against_fresh_run(
     arguments: argparse.Namespace, configuration: Configuration, shelf: Shelf
 ) -> tuple[Snapshot, Snapshot]:
+    """Read BEFORE, and measure the same GPUs, environments and probes again."""
     source = arguments.before
     before = shelf.read(source)
     if not arguments.sides:
@@ -111,6 +112,7 @@ def _against_fresh_run(
 def _two_environments(
     arguments: argparse.Namespace, configuration: Configuration
 ) -> tuple[Snapshot, Snapshot]:
+    """Measure the two environments named on the command line, whose workers take turns."""
     if len(arguments.sides) != 2:
         raise UsageError(
             "name a snapshot, or two environments: --python OLD --python NEW, or --environment twice"

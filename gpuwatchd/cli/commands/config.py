@@ -37,7 +37,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _without_unset(table: dict[str, object]) -> dict[str, object]:
-    """TOML has no null, and an empty list of tables would keep anyone from appending one."""
+    """Drop None, which TOML lacks, and empty lists of tables, to which nobody could append a table."""
     kept: dict[str, object] = {}
     for key, value in table.items():
         if key in ("environment", "probe", "silence") and isinstance(value, list | tuple):

@@ -51,6 +51,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def event_row(event: Event) -> tuple[object, ...]:
+    """An event's time, GPU, kind, cause, source and details."""
     found = event.finding
     details = []
     if found and event.kind != "cleared":

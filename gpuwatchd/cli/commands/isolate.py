@@ -33,7 +33,8 @@ from gpuwatchd.rounds.isolation.trials import Budget
 from gpuwatchd.rounds.one_off import observed_machine
 from gpuwatchd.worker.cases import REPEAT_SECONDS
 
-_NAMES = ("probe", "case", "variant", REPEAT_SECONDS)
+# Parameters that the description of the smallest failing case leaves out.
+_NOT_DESCRIBED = ("probe", "case", "variant", REPEAT_SECONDS)
 _NOTE_CHARACTERS = 100
 
 
@@ -61,7 +62,7 @@ def execute(arguments: argparse.Namespace) -> int:
         probe=known_probes(configuration, [arguments.probe])[0],
         case=arguments.case,
         gpu_names=arguments.gpu,
-        environments=_with_witnesses(configuration, overrides),
+        environments=_with_controls(configuration, overrides),
         seed=arguments.seed,
         budget=Budget(arguments.max_trials or limits.max_trials, arguments.max_time or limits.max_time),
     )
@@ -81,7 +82,8 @@ def execute(arguments: argparse.Namespace) -> int:
     return EXIT_STATUS[answer.health]
 
 
-def _with_witnesses(configuration: Configuration, overrides: Overrides) -> list[Environment]:
+def _with_controls(configuration: Configuration, overrides: Overrides) -> list[Environment]:
+    """The chosen environments, followed by the other configured ones, which serve as controls."""
     configured = load_configuration(
         msgspec.structs.replace(overrides, python=(), environment=())
     ).environments
@@ -135,7 +137,7 @@ def _print_findings(terminal: Terminal, isolation: Isolation) -> None:
 
 
 def _trial_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, Cell, str]]:
-    """Repeats of one change share a row."""
+    """A table row for each change that was tried, with its repeats counted together."""
     groups: dict[tuple[str, str], list[Trial]] = {}
     for trial in trials:
         groups.setdefault((trial.change, str(trial.parameters)), []).append(trial)
@@ -155,7 +157,9 @@ def _trial_rows(trials: Sequence[Trial]) -> Iterator[tuple[str, Cell, str]]:
 
 
 def _describe(parameters: Parameters) -> str:
-    return ", ".join(f"{name} {value}" for name, value in parameters.items() if value and name not in _NAMES)
+    return ", ".join(
+        f"{name} {value}" for name, value in parameters.items() if value and name not in _NOT_DESCRIBED
+    )
 
 
 def _boundary(boundary: Boundary) -> str:
@@ -170,7 +174,7 @@ def _boundary(boundary: Boundary) -> str:
 
 
 def _reproducer_path(name: str) -> Path:
-    """Before the trials, so that a slip of the keyboard does not waste them."""
+    """Check --reproducer before the trials, so that a mistyped path does not waste them."""
     if not name.strip():
         raise UsageError("--reproducer is empty; name a file, or leave the option out")
     path = Path(os.path.abspath(os.path.expanduser(name)))
@@ -182,7 +186,7 @@ def _reproducer_path(name: str) -> Path:
 
 
 def _write_keeping_old(path: Path, text: str) -> Path | None:
-    """Return where the file that was there has gone."""
+    """Write a file, after renaming any that was there to NAME.~N~. Return the old file's new path."""
     kept = None
     try:
         if os.path.lexists(path):

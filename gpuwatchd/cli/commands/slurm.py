@@ -27,6 +27,7 @@ _LET_GO_SECONDS = 3
 # After a round that an epilog waited for, the daemon leaves the GPUs to the next job for this long.
 _HANDOVER_SECONDS = 15
 
+# What a hook did: a sentence for people, and the fields for --json.
 Report = tuple[str, dict[str, object]]
 
 
@@ -96,7 +97,7 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     ids = [gpu.id for gpu in gpus] if gpus else None
     with changing_state(configuration) as book:
         holds = _holds(book, f"job-{job}", job, ids or [None])
-        # With no event, here or in the epilog: a busy queue would push the faults out of the history.
+        # No event is recorded, here or in the epilog: a busy queue would push faults out of the history.
         book.ledger.holds.update({hold.key: hold for hold in holds})
     wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
     return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
@@ -105,7 +106,7 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
 def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Report:
     job, deadline = _job(), time.monotonic() + arguments.verify_within
     try:
-        # Before the release, upon which the daemon starts the round and no longer shows that it owes one.
+        # Read before the release, after which the daemon starts the round and no longer shows it as pending.
         status = daemon_status(configuration) if arguments.verify_after else None
     finally:
         with changing_state(configuration) as book:

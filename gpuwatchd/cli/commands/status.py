@@ -19,7 +19,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    # It ends before it has garbage, for which Python would still search every module, on exit too.
+    # The process is too short-lived to need the garbage collector, which would scan every module on exit.
     gc.disable()
     gc.freeze()
     answer = fetch_status(load_configuration(overrides_of(arguments)).state_dir)

@@ -64,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _noting_emptiness(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """A failed copy, or a `dmesg` that was refused, would otherwise read as good news."""
+    """Pass a log through, and warn if it is empty: a failed copy or a refused `dmesg` is not good news."""
     first = next(chunks, b"")
     if not first:
         print(f"gpuwatchd: {name} is empty", file=sys.stderr)
@@ -73,7 +73,7 @@ def _noting_emptiness(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _sharpened(diagnosis: Diagnosis, failures: tuple[Finding, ...]) -> Diagnosis:
-    """A probe with valid inputs that fails in the same way takes the blame off the job."""
+    """Take the blame off the job if a probe, whose inputs are valid, failed in the same way."""
     root = diagnosis.root
     same = next((found for found in failures if root and found.cause == root.cause), None)
     if root is None or same is None or root.blame not in ("undetermined", "workload"):

@@ -22,6 +22,8 @@ _EVENTS_SHOWN = 20
 
 
 class Trial(Reproduction, frozen=True, kw_only=True):
+    """Whether a log's failure recurs on this machine, with the probe results and kernel events that tell."""
+
     results: Sequence[Result]
     # None when the kernel's log could not be read.
     kernel_events: Sequence[Event] | None
