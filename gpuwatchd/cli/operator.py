@@ -1,4 +1,4 @@
-"""What the commands that change the state share."""
+"""What the commands that change the stored state share: holds, the operator's name, GPUs and causes."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import os
 import pwd
 from collections.abc import Iterator, Sequence
 
+from gpuwatchd.cli.options import gpu_option, positive
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.host.machine import boot_id
@@ -19,8 +20,20 @@ from gpuwatchd.rounds.inventory import remembered_gpus
 from gpuwatchd.store.database import Store
 
 
+def hold_options(parser: argparse.ArgumentParser) -> None:
+    """The options with which `pause` and `resume` name a hold."""
+    gpu_option(parser, "only this GPU")
+    parser.add_argument("--name", help="the hold's name; by default yours, or the job's")
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument(
+        "--job", metavar="ID", type=positive, help="the hold of this Slurm job, which ends with it"
+    )
+    job.add_argument("--pid", type=positive, help="the hold of this process, which ends with it")
+
+
 @contextlib.contextmanager
 def changing_state(configuration: Configuration) -> Iterator[Book]:
+    """Open the stored state for one transaction, and raise if it could not be saved."""
     with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
         with open_book(store, boot_id(str(configuration.sysroot))) as book:
             yield book
@@ -28,6 +41,7 @@ def changing_state(configuration: Configuration) -> Iterator[Book]:
 
 
 def operator_name() -> str:
+    """The user who ran the command, or who ran sudo."""
     if os.geteuid() == 0 and os.environ.get("SUDO_USER"):
         return printable(os.environ["SUDO_USER"], 64)
     try:
@@ -47,7 +61,7 @@ def hold_name(arguments: argparse.Namespace) -> str:
 
 
 def known_gpus(ledger: Ledger, names: Sequence[str]) -> list[Gpu]:
-    """From what is stored, so that no driver is opened."""
+    """Find GPUs by name among those that are stored, so that no driver is opened."""
     return find_gpus(remembered_gpus(ledger) or [CPU], names)
 
 

@@ -1,11 +1,14 @@
+"""`gpuwatchd slurm`: Slurm's health check, prolog and epilog."""
+
 import argparse
 import os
 import time
 from collections.abc import Sequence
 
 from gpuwatchd.cli.operator import changing_state
+from gpuwatchd.cli.options import duration, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
-from gpuwatchd.cli.parser import overrides_of
+from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
@@ -24,7 +27,39 @@ _LET_GO_SECONDS = 3
 # After a round that an epilog waited for, the daemon leaves the GPUs to the next job for this long.
 _HANDOVER_SECONDS = 15
 
+# What a hook did: a sentence for people, and the fields for --json.
 Report = tuple[str, dict[str, object]]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 done, whatever the verdict; 3 could not run. Slurm drains a node whose prolog or "
+        "epilog fails, so give it the scripts in deploy/slurm, which never do, and not this command."
+    )
+    general_options(parser)
+    parser.add_argument("hook", choices=["health-check", "prolog", "epilog"])
+    parser.add_argument("--node", metavar="NAME", help="the node to drain; default $SLURMD_NODENAME")
+    parser.add_argument("--scontrol", metavar="PATH", default="scontrol", help="default: the one on PATH")
+    parser.add_argument("--quiet", action="store_true", help="print only drains, resumes and waits")
+    group = parser.add_argument_group("health-check")
+    group.add_argument("--dry-run", action="store_true", help="say what would be done, and why")
+    group.add_argument("--no-resume", action="store_true", help="leave resuming to an operator")
+    group = parser.add_argument_group("prolog")
+    group.add_argument("--whole-node", action="store_true", help="every job holds every GPU")
+    group = parser.add_argument_group("epilog")
+    group.add_argument(
+        "--verify-after",
+        metavar="DURATION",
+        type=duration,
+        help="wait for a quick round on GPUs that last passed one this long ago",
+    )
+    group.add_argument(
+        "--verify-within",
+        metavar="DURATION",
+        type=duration,
+        default=Duration(23),
+        help="when to call that round off; default 23s",
+    )
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -62,7 +97,7 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     ids = [gpu.id for gpu in gpus] if gpus else None
     with changing_state(configuration) as book:
         holds = _holds(book, f"job-{job}", job, ids or [None])
-        # With no event, here or in the epilog: a busy queue would push the faults out of the history.
+        # No event is recorded, here or in the epilog: a busy queue would push faults out of the history.
         book.ledger.holds.update({hold.key: hold for hold in holds})
     wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
     return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
@@ -71,7 +106,7 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
 def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Report:
     job, deadline = _job(), time.monotonic() + arguments.verify_within
     try:
-        # Before the release, upon which the daemon starts the round and no longer shows that it owes one.
+        # Read before the release, after which the daemon starts the round and no longer shows it as pending.
         status = daemon_status(configuration) if arguments.verify_after else None
     finally:
         with changing_state(configuration) as book:

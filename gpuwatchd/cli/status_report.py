@@ -1,12 +1,13 @@
-"""A status for a tired sysadmin: the verdict, then the GPUs, then each cause and what to do."""
+"""What `status` and `check` print: the verdict, then the GPUs, then each cause and what to do."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from gpuwatchd.cli.cells import Cell, cell
-from gpuwatchd.cli.terminal import Terminal, age
+from gpuwatchd.cli.output import EXIT_STATUS, print_json
+from gpuwatchd.cli.terminal import Cell, Terminal, cell
+from gpuwatchd.daemon.ages import terse_age
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
@@ -17,7 +18,16 @@ _GIB = 1 << 30
 _PROBES_A_TABLE = 4
 
 
-def print_report(status: Status) -> None:
+def present_status(status: Status, *, as_json: bool) -> int:
+    """Print a status, and return its exit status."""
+    if as_json:
+        print_json(**asdict(status))
+    else:
+        _print_report(status)
+    return EXIT_STATUS[status.health]
+
+
+def _print_report(status: Status) -> None:
     terminal = Terminal()
     terminal.line(cell(f"{status.health.upper()}:", status.health), _headline(status))
     for note in status.notes:
@@ -30,7 +40,7 @@ def print_report(status: Status) -> None:
         ],
     )
     _print_probes(terminal, status)
-    _print_verified(terminal, status)
+    _print_unverified(terminal, status)
     terminal.table(
         ("GPU", "PID", "USER", "SLURM JOB", "MEMORY"),
         (
@@ -82,7 +92,7 @@ def _headline(status: Status) -> str:
 
 
 def _verified(gpu: GpuStatus, now: float) -> str:
-    return "" if gpu.last_passed is None else f"{age(now - gpu.last_passed)} ago"
+    return "" if gpu.last_passed is None else f"{terse_age(now - gpu.last_passed)} ago"
 
 
 def _load(gpu: GpuStatus) -> str:
@@ -106,7 +116,7 @@ def _note(gpu: GpuStatus) -> str:
 
 def _hold_end(until: float | None, for_job: bool, now: float) -> str:
     if until is not None:
-        return f"in {age(until - now)}"
+        return f"in {terse_age(until - now)}"
     return "with its job" if for_job else "on resume"
 
 
@@ -144,8 +154,8 @@ def _print_probes(terminal: Terminal, status: Status) -> None:
         )
 
 
-def _print_verified(terminal: Terminal, status: Status) -> None:
-    """Only where a kernel kept work from being checked bit for bit."""
+def _print_unverified(terminal: Terminal, status: Status) -> None:
+    """Name the cases that could not be checked bit for bit, because their kernel is not deterministic."""
     cases: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in status.results:
         if result.deterministic is False:
@@ -178,7 +188,7 @@ def _throughput(results: Sequence[Result]) -> str:
 
 
 def _print_findings(terminal: Terminal, status: Status) -> None:
-    """What is the same on several GPUs or in several probes is said once."""
+    """Print the findings. One that is the same on several GPUs or in several probes is printed once."""
     groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
     for found in status.findings:
         apart = "" if found.source == "probe" and found.severity != "notice" else found.summary
@@ -189,7 +199,7 @@ def _print_findings(terminal: Terminal, status: Status) -> None:
         first = group[0]
         remarks = [", ".join(dict.fromkeys(found.gpu or "host" for found in group))]
         remarks += [f"environment {first.environment}"] if first.environment else []
-        remarks.append(f"for {age(status.time - min(found.since for found in group))}")
+        remarks.append(f"for {terse_age(status.time - min(found.since for found in group))}")
         remarks += ["back after a reboot"] if any(found.repeat for found in group) else []
         remarks += [f"silenced: {first.silenced}"] if first.silenced else []
         isolation = [f"isolate: {first.isolation}"] if first.isolation else []

@@ -1,11 +1,13 @@
+"""`gpuwatchd explain`: find the root cause in a log, and with --probe try to reproduce it."""
+
 import argparse
 import sys
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gpuwatchd.cli.options import environment_options, general_options, gpu_option, overrides_of
 from gpuwatchd.cli.output import DEGRADED, FAILED, OK, print_json
-from gpuwatchd.cli.parser import overrides_of
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.diagnosis.logs import Classifier, Diagnosis, LogFinding
@@ -15,6 +17,21 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 
 _LABELS = {"root": "ROOT CAUSE", "independent": "ALSO", "echo": "ECHO", "bystander": "BYSTANDER"}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "Exit status: 0 nothing found or the job's own bug, 2 hardware or driver, 1 anything else."
+    )
+    general_options(parser)
+    parser.add_argument(
+        "files", metavar="FILE", nargs="*", help="the logs of one job; - or none is standard input"
+    )
+    parser.add_argument(
+        "--probe", action="store_true", help="also try to reproduce the failure on this machine"
+    )
+    gpu_option(parser, "with --probe, the job's GPU")
+    environment_options(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -35,7 +52,8 @@ def execute(arguments: argparse.Namespace) -> int:
         _present(diagnosis, arguments.json)
         return _exit_status([diagnosis.root] if diagnosis.root else [])
 
-    from gpuwatchd.cli.reproduce import print_trial, reproduce
+    # Imported here, because reading a log needs none of the probing code.
+    from gpuwatchd.cli.commands.explain.reproduce import print_trial, reproduce
 
     trial = reproduce(configuration, diagnosis.root, arguments.gpu)
     diagnosis = _sharpened(diagnosis, trial.failures)
@@ -46,7 +64,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _noting_emptiness(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """A failed copy, or a `dmesg` that was refused, would otherwise read as good news."""
+    """Pass a log through, and warn if it is empty: a failed copy or a refused `dmesg` is not good news."""
     first = next(chunks, b"")
     if not first:
         print(f"gpuwatchd: {name} is empty", file=sys.stderr)
@@ -55,7 +73,7 @@ def _noting_emptiness(name: str, chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _sharpened(diagnosis: Diagnosis, failures: tuple[Finding, ...]) -> Diagnosis:
-    """A probe with valid inputs that fails in the same way takes the blame off the job."""
+    """Take the blame off the job if a probe, whose inputs are valid, failed in the same way."""
     root = diagnosis.root
     same = next((found for found in failures if root and found.cause == root.cause), None)
     if root is None or same is None or root.blame not in ("undetermined", "workload"):
