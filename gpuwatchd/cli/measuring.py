@@ -15,7 +15,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.gpu_names import find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.rounds.case_list import every_probe, known_probes
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.host_watcher import HostWatcher
 
 
 def measuring_options(parser: argparse.ArgumentParser) -> None:
@@ -60,6 +60,6 @@ def chosen_probes(
     return [probe for probe in probes if not (arguments.gpu and probe == MULTI_GPU)]
 
 
-def chosen_gpus(arguments: argparse.Namespace, machine: Machine) -> list[Gpu]:
-    named = find_managed_gpus(machine.gpus, arguments.gpu) if arguments.gpu else machine.gpus
-    return [gpu for gpu in machine.probeable() if gpu in named]
+def chosen_gpus(arguments: argparse.Namespace, host: HostWatcher) -> list[Gpu]:
+    named = find_managed_gpus(host.gpus, arguments.gpu) if arguments.gpu else host.gpus
+    return [gpu for gpu in host.probeable() if gpu in named]

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 
+from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Visit
 
@@ -40,7 +41,9 @@ class Backoff:
         """There is no wait until `free_attempts` have been counted."""
         now = self._clock()
         doublings = sum(now - at < self._window for at in self._attempts[gpu]) - free_attempts
-        wait = min(self._longest, self._first * 2.0**doublings) if doublings >= 0 else 0
+        wait = (
+            backoff_seconds(self._first, doublings=doublings, longest=self._longest) if doublings >= 0 else 0
+        )
         self._not_before[gpu] = now + wait
 
     def end_waits(self) -> None:

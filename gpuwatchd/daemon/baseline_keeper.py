@@ -20,9 +20,9 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.model.snapshot import Run, Snapshot
 from gpuwatchd.probing.installation import installation_stamp
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.book import open_book
 from gpuwatchd.rounds.case_list import every_probe
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.upgrade.baseline_files import BaselineFiles
 from gpuwatchd.upgrade.baselines import Bookkeeper, Measurement, Sighting, note_change
@@ -44,15 +44,15 @@ class _Due(NamedTuple):
 
 class BaselineKeeper:
     def __init__(
-        self, machine: Machine, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic
+        self, engine: Engine, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._machine = machine
+        self._engine = engine
         self._next_run = scheduler.next_full_run
-        self._quick = machine.configuration.quick_probes
-        self._settings = machine.configuration.settings
-        self._environments = {each.name: each for each in machine.configuration.environments}
-        self._stacks = StackReader(machine.configuration)
-        self._files = BaselineFiles(machine.configuration.state_dir)
+        self._quick = engine.configuration.quick_probes
+        self._settings = engine.configuration.settings
+        self._environments = {each.name: each for each in engine.configuration.environments}
+        self._stacks = StackReader(engine.configuration)
+        self._files = BaselineFiles(engine.configuration.state_dir)
         probes = self._settings.probes
         # So that a flapping reading or a full disk cannot keep a GPU under load all day.
         self.backoff = Backoff(
@@ -61,14 +61,14 @@ class BaselineKeeper:
 
     def notice_changes(self) -> set[str]:
         """Return the keys of the baselines whose stack has changed."""
-        machine, sample = self._machine, self._machine.sample
+        engine, sample = self._engine, self._engine.host.sample
         baselines = self._baselines()
         if sample is None or not baselines:
             return set()
-        host, gpus = self._stacks.host(sample), self._stacks.gpus(machine.probeable(), sample)
+        host, gpus = self._stacks.host(sample), self._stacks.gpus(engine.host.probeable(), sample)
         changed = {}
         for name, environment in self._environments.items():
-            software = machine.software.get(name)
+            software = engine.rounds.software.get(name)
             stack = environment_stack(environment, software) if software else None
             installation = installation_stamp(environment) if self._fails_to_start(name) else None
             for gpu in gpus:
@@ -78,27 +78,27 @@ class BaselineKeeper:
                     logger.info("%s in %s: the stack has changed", gpu.id, name)
                     changed[baseline.key] = seen
         if changed:
-            with open_book(machine.store, sample.boot_id) as book:
+            with open_book(engine.store, sample.boot_id) as book:
                 for key in changed.keys() & book.ledger.baselines.keys():
                     note_change(book, book.ledger.baselines[key], changed[key])
         return set(changed)
 
     def due(self, may_start: Callable[[Gpu], bool]) -> dict[Gpu, _Due]:
         """`may_start` tells whether a GPU that has no baseline should get one now."""
-        found = ((gpu, self._due(gpu, may_start)) for gpu in self._machine.probeable())
+        found = ((gpu, self._due(gpu, may_start)) for gpu in self._engine.host.probeable())
         return {gpu: due for gpu, due in found if due}
 
     def measure(self, due: dict[Gpu, _Due], plan: RoundPlan, on_change: Callable[[], None]) -> bool:
         """Measure idle GPUs that are due for the same. Return whether there were any."""
-        machine = self._machine
+        engine = self._engine
         rested = (gpu for gpu in due if self.backoff.allows(gpu.id))
-        free = list(filter(machine.turns.is_free, rested))
+        free = list(filter(engine.turns.is_free, rested))
         if not free:
             return False
         task = due[free[0]]
         gpus = [gpu for gpu in free if due[gpu] == task]
-        probes = every_probe(machine.configuration) if task.full else self._quick
-        if len(gpus) < len(machine.probeable()):
+        probes = every_probe(engine.configuration) if task.full else self._quick
+        if len(gpus) < len(engine.host.probeable()):
             probes = tuple(probe for probe in probes if probe != MULTI_GPU)
         environments = [self._environments[name] for name in task.environments]
         finished: Sequence[Gpu] = ()
@@ -118,11 +118,11 @@ class BaselineKeeper:
         self, gpus: list[Gpu], environments: list[Environment], plan: RoundPlan, on_change: Callable[[], None]
     ) -> list[Gpu]:
         """Return those that were measured to the end."""
-        machine, started = self._machine, time.time()
+        engine, started = self._engine, time.time()
         installations = {each.name: installation_stamp(each) for each in environments}
         name = time.strftime("daemon-%Y-%m-%dT%H:%M")
         [whole] = take_snapshots(
-            machine, gpus, [(name, environments)], plan, self._precedent, on_change=on_change
+            engine, gpus, [(name, environments)], plan, self._precedent, on_change=on_change
         )
         # What was upgraded while it ran is neither the old stack nor the new.
         changed = self.notice_changes()
@@ -138,12 +138,12 @@ class BaselineKeeper:
             if not part.runs[0].not_measured
         ]
         twins = [self._twins(new, measurements) for new in measurements]
-        with open_book(machine.store, boot_id(str(machine.configuration.sysroot))) as book:
+        with open_book(engine.store, boot_id(str(engine.configuration.sysroot))) as book:
             keeper = Bookkeeper(
                 book,
                 self._files,
                 self._settings.upgrade,
-                every_probe(machine.configuration),
+                every_probe(engine.configuration),
                 family=max(1, len(measurements)),
             )
             for new, others in zip(measurements, twins, strict=True):
@@ -153,19 +153,19 @@ class BaselineKeeper:
             for event in book.ledger.new_events:
                 if event.kind == "compared":
                     logger.info("%s in %s", event.gpu, event.reason)
-        if machine.store.error is None:
+        if engine.store.error is None:
             self._files.remove_unused(self._baselines().values())
         return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
 
     def _fails_to_start(self, environment: str) -> bool:
-        with self._machine.verdict(self._quick) as verdict:
+        with self._engine.rounds.verdict(self._quick) as verdict:
             records = [
                 each for each in verdict.records(probes=self._quick) if each.environment == environment
             ]
         return any(result.case == STARTUP and result.counts for each in records for result in each.results)
 
     def _due(self, gpu: Gpu, may_start: Callable[[Gpu], bool]) -> _Due | None:
-        with self._machine.verdict(self._quick) as verdict:
+        with self._engine.rounds.verdict(self._quick) as verdict:
             if verdict.sample is None or verdict.missing_round(gpu, verdict.sample):
                 return None
             records = verdict.records([gpu], self._quick)
@@ -176,7 +176,7 @@ class BaselineKeeper:
             baseline = baselines.get(baseline_key(gpu.id, name))
             if not passed(own):
                 broken += [name] if baseline and baseline.owes_comparison else []
-            elif name not in self._machine.software:
+            elif name not in self._engine.rounds.software:
                 continue
             elif self._is_stale(baseline, own[0].finished) if baseline else may_start(gpu):
                 sound.append(name)
@@ -196,7 +196,7 @@ class BaselineKeeper:
         digests = host_digest(new.snapshot.stack), stack_digest(new.snapshot.environments[name])
         fresh = {each.gpu.id: each.run for each in measurements if each.run.environment == name}
         runs: list[Run] = []
-        for gpu in self._machine.probeable():
+        for gpu in self._engine.host.probeable():
             if gpu.id == new.gpu.id or gpu.name != new.gpu.name or gpu.parent:
                 continue
             twin = baselines.get(baseline_key(gpu.id, name))
@@ -215,5 +215,5 @@ class BaselineKeeper:
         return None
 
     def _baselines(self) -> dict[str, Baseline]:
-        with self._machine.store.reading() as ledger:
+        with self._engine.store.reading() as ledger:
             return dict(ledger.baselines)

@@ -12,8 +12,8 @@ from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import ProbeRecord, probe_key
 from gpuwatchd.model.results import MULTI_GPU, Visit
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.case_list import every_probe
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
 
@@ -30,19 +30,19 @@ class _Due(NamedTuple):
 
 
 class FullLevel:
-    def __init__(self, machine: Machine, scheduler: Scheduler) -> None:
-        self._machine = machine
+    def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
+        self._engine = engine
         self._scheduler = scheduler
-        self._quick = machine.configuration.quick_probes
-        self._settings = settings = machine.configuration.settings.probes
-        self._probes = [probe for probe in every_probe(machine.configuration) if probe not in self._quick]
+        self._quick = engine.configuration.quick_probes
+        self._settings = settings = engine.configuration.settings.probes
+        self._probes = [probe for probe in every_probe(engine.configuration) if probe not in self._quick]
         self._backoff = Backoff(first=min(5.0, settings.interval), longest=settings.full_interval)
-        keeps_baselines = machine.configuration.settings.upgrade.baselines
-        self._keeper = BaselineKeeper(machine, scheduler) if keeps_baselines else None
+        keeps_baselines = engine.configuration.settings.upgrade.baselines
+        self._keeper = BaselineKeeper(engine, scheduler) if keeps_baselines else None
         self._nothing_was_due = False
         self._had_round = False
         # By GPU and environment, so that a change is noticed even before the first run.
-        with machine.store.reading() as ledger:
+        with engine.store.reading() as ledger:
             self._first_stacks = {
                 (record.gpu, record.environment): record.stack for record in ledger.probes.values()
             }
@@ -72,20 +72,20 @@ class FullLevel:
             return
         if due := self._next_round():
             full = replace(plan, probes=due.probes, environments=due.environments)
-            self._note(self._machine.run_round(due.gpus, full, inspect=False, on_change=on_change))
+            self._note(self._engine.rounds.run(due.gpus, full, inspect=False, on_change=on_change))
 
     def _wants_first_baseline(self, gpu: Gpu) -> bool:
         return self._scheduler.is_due(Work.FIRST_FULL_RUN) or bool(self._due(gpu).probes)
 
     def _next_round(self) -> FullRound | None:
         """Idle GPUs that are due for the same probes, if there are any."""
-        gpus = self._machine.probeable()
+        gpus = self._engine.host.probeable()
         due = {gpu.id: self._due(gpu) for gpu in gpus}
         if not any(each.probes for each in due.values()):
             self._nothing_was_due = True
             return None
         sound = [gpu for gpu in gpus if due[gpu.id].environments]
-        free = [gpu for gpu in sound if self._backoff.allows(gpu.id) and self._machine.turns.is_free(gpu)]
+        free = [gpu for gpu in sound if self._backoff.allows(gpu.id) and self._engine.turns.is_free(gpu)]
         for gpu in free:
             if alone := tuple(probe for probe in due[gpu.id].probes if probe != MULTI_GPU):
                 alike = [other for other in free if due[other.id] == due[gpu.id]]
@@ -103,7 +103,7 @@ class FullLevel:
 
     def _due(self, gpu: Gpu) -> _Due:
         """Where the quick level does not pass, the full one has nothing to add, and may do harm."""
-        with self._machine.verdict(self._quick) as verdict:
+        with self._engine.rounds.verdict(self._quick) as verdict:
             records = [] if verdict.missing_evidence(gpu) else verdict.records([gpu], self._quick)
             quick = {
                 record.environment: record

@@ -162,7 +162,7 @@ class _Daemon:
 
     async def start(self, listener: socket.socket | None, status_socket: socket.socket) -> None:
         await asyncio.to_thread(self._publisher.configure, self._prepared.configuration.settings.serving)
-        await asyncio.to_thread(self._publisher.publish, self._service.machine)
+        await asyncio.to_thread(self._service.publish)
         self._service.start()
         await asyncio.to_thread(self._service.has_published.wait, _FIRST_LOOK_SECONDS)
         self._status_sender = StatusSender(status_socket, lambda: self._publisher.status().body)
@@ -189,7 +189,7 @@ class _Daemon:
         reason = printable(str(error) if is_foreseen else f"{type(error).__name__}: {error}")
         self._publisher.reload_error = reason
         try:
-            await asyncio.to_thread(self._publisher.publish, self._service.machine)
+            await asyncio.to_thread(self._service.publish)
         except Exception:
             logger.exception("cannot publish the state")
         logger.error("reload refused: %s", reason, exc_info=None if is_foreseen else error)

@@ -22,7 +22,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.round_runner import RoundRunner
 from gpuwatchd.store.database import Store
 from gpuwatchd.store.history import EventFilter
 
@@ -69,13 +69,13 @@ class Publisher:
         if self._textfile:
             self._textfile.close()
 
-    def publish(self, machine: Machine) -> None:
+    def publish(self, rounds: RoundRunner, probes: Sequence[str]) -> None:
         with self._mutex:
             store_error, textfile = self._store.error, self._textfile
             textfile_error = textfile.error if textfile else None
             refused = self.reload_error and f"The old configuration stays in force: {self.reload_error}"
             notes = [note for note in (refused, store_error, textfile_error) if note]
-            with machine.verdict(machine.configuration.quick_probes) as verdict:
+            with rounds.verdict(probes) as verdict:
                 status = verdict.status(time.time(), notes)
                 records, tallies, sample = (
                     verdict.records(),

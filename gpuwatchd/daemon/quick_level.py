@@ -3,44 +3,53 @@
 import time
 from collections.abc import Sequence
 
+from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.backoff import Backoff
 from gpuwatchd.daemon.due import may_sleep
 from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Visit
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.host_watcher import HostWatcher
+from gpuwatchd.rounds.round_runner import RoundRunner
+from gpuwatchd.rounds.turns import Turns
 
 
 class QuickLevel:
-    def __init__(self, machine: Machine, scheduler: Scheduler) -> None:
-        self._machine = machine
+    def __init__(
+        self,
+        configuration: Configuration,
+        host: HostWatcher,
+        rounds: RoundRunner,
+        turns: Turns,
+        scheduler: Scheduler,
+    ) -> None:
+        self._host = host
+        self._rounds = rounds
+        self._turns = turns
         self._scheduler = scheduler
-        self._quick = machine.configuration.quick_probes
-        self._backoff = Backoff(first=2.0, longest=machine.configuration.settings.probes.interval)
+        self._quick = configuration.quick_probes
+        self._backoff = Backoff(first=2.0, longest=configuration.settings.probes.interval)
 
     def scheduled(self) -> list[Gpu]:
-        return [gpu for gpu in self._machine.probeable() if not self._may_sleep(gpu)]
+        return [gpu for gpu in self._host.probeable() if not self._may_sleep(gpu)]
 
     def catching_up(self) -> list[Gpu]:
         """Those that are owed a round and are free for it now."""
-        machine = self._machine
-        waiting = [gpu for gpu in machine.probeable() if self._backoff.allows(gpu.id)]
-        owed = [gpu for gpu in waiting if gpu.id in machine.overdue or self._lacks_round(gpu)]
+        waiting = [gpu for gpu in self._host.probeable() if self._backoff.allows(gpu.id)]
+        owed = [gpu for gpu in waiting if gpu.id in self._host.overdue or self._lacks_round(gpu)]
         return [
-            gpu
-            for gpu in owed
-            if not self._may_sleep(gpu) and machine.turns.is_free(gpu, beside_holders=True)
+            gpu for gpu in owed if not self._may_sleep(gpu) and self._turns.is_free(gpu, beside_holders=True)
         ]
 
     def note(self, visits: Sequence[Visit]) -> None:
         self._backoff.note_round(visits, still_due=self._lacks_round)
 
     def _lacks_round(self, gpu: Gpu) -> bool:
-        with self._machine.verdict(self._quick) as verdict:
+        with self._rounds.verdict(self._quick) as verdict:
             return verdict.sample is not None and verdict.missing_round(gpu, verdict.sample) is not None
 
     def _may_sleep(self, gpu: Gpu) -> bool:
         if gpu.state != "suspended" or self._lacks_round(gpu):
             return False
-        with self._machine.verdict(self._quick) as verdict:
+        with self._rounds.verdict(self._quick) as verdict:
             return may_sleep(verdict.records([gpu], self._quick), time.time(), self._scheduler.next_cron_time)

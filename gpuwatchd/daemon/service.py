@@ -13,10 +13,11 @@ from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.quick_level import QuickLevel
 from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.process.heap import trim_heap
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.rotation import Rotation
 from gpuwatchd.store.database import Store
@@ -38,7 +39,7 @@ class Service:
         self, configuration: Configuration, store: Store, classifier: Classifier, publisher: Publisher
     ) -> None:
         self.configuration = configuration
-        self.machine = Machine(configuration, store, classifier)
+        self._engine = Engine(configuration, store, classifier)
         self._store = store
         self._classifier = classifier
         self._publisher = publisher
@@ -48,8 +49,10 @@ class Service:
         self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
         self._scheduler = Scheduler(configuration.settings, on_round_due=self._wake_prober.set)
-        self._quick = QuickLevel(self.machine, self._scheduler)
-        self._full = FullLevel(self.machine, self._scheduler)
+        self._quick = QuickLevel(
+            configuration, self._engine.host, self._engine.rounds, self._engine.turns, self._scheduler
+        )
+        self._full = FullLevel(self._engine, self._scheduler)
         self._turns = itertools.count()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
@@ -70,7 +73,7 @@ class Service:
         self._stop.set()
         self._stop_round.set()
         self._wake_prober.set()
-        self.machine.close()
+        self._engine.close()
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -80,6 +83,9 @@ class Service:
         """The watch loop has stopped. It keeps turning through a hung driver, a stuck GPU or a full disk."""
         limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
         return time.monotonic() - self._watched > limit
+
+    def publish(self) -> None:
+        self._publisher.publish(self._engine.rounds, self.configuration.quick_probes)
 
     def problem(self) -> str | None:
         """What is wrong with the daemon itself. A stuck GPU is a condition, and no problem here."""
@@ -133,11 +139,11 @@ class Service:
                 self._scheduler.postpone_sample()
             try:
                 self._store.examine()
-                self.machine.observe(with_xid_events=True)
+                self._engine.host.observe(with_xid_events=True)
             finally:
                 self._publish()
             self._wake_prober.set()
-        elif self.machine.read_kernel_log():
+        elif self._engine.host.read_kernel_log():
             self._publish()
             self._wake_prober.set()
 
@@ -145,10 +151,10 @@ class Service:
         self._wake_prober.wait()
         self._wake_prober.clear()
         self._stop_round = threading.Event()
-        if self._stop.is_set() or not self.machine.has_looked:
+        if self._stop.is_set() or not self._engine.host.has_looked:
             return
         # A round that comes due during a pause of the host waits for its end.
-        scheduled = not self.machine.paused and self._scheduler.take(Work.QUICK_ROUND)
+        scheduled = not self._engine.host.paused and self._scheduler.take(Work.QUICK_ROUND)
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
         plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
         if gpus or scheduled:
@@ -158,12 +164,14 @@ class Service:
                 plan, probes=self.configuration.quick_probes, beside_holders=True, rotation=rotation
             )
             inspect = scheduled or self._has_stack_warning()
-            self._quick.note(self.machine.run_round(gpus, quick, inspect=inspect, on_change=self._publish))
+            self._quick.note(self._engine.rounds.run(gpus, quick, inspect=inspect, on_change=self._publish))
             self._full.look_again()
-        if isolate_new_failures(self.machine, plan):
+        if isolate_new_failures(self._engine, plan):
             self._publish()
         if not self._stop.is_set():
             self._full.run_what_is_due(plan, self._publish)
+        # After every sample, not only a round: each answer to `status` leaves a megabyte behind too.
+        trim_heap()
 
     def _has_stack_warning(self) -> bool:
         """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""
@@ -191,5 +199,5 @@ class Service:
 
     def _publish(self) -> None:
         if not self._stop.is_set():
-            self._publisher.publish(self.machine)
+            self.publish()
             self.has_published.set()

@@ -23,7 +23,7 @@ from gpuwatchd.install.running import is_paused
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.status import EnvironmentStatus
-from gpuwatchd.rounds.one_off import check_once, observed_machine
+from gpuwatchd.rounds.one_off import check_once, observed_engine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.preflight import check_configuration, require_torch
 
@@ -48,8 +48,8 @@ def try_configuration(file: str) -> Report:
 
 
 def _start_environments(configuration: Configuration) -> Report:
-    with observed_machine(configuration) as machine:
-        status = check_once(machine, [], RoundPlan(probes=()))
+    with observed_engine(configuration) as engine:
+        status = check_once(engine, [], RoundPlan(probes=()))
     # A GPU's own trouble is for the service to report.
     problems = [_problem(f) for f in status.findings if f.environment or f.blame in ("host", "stack")]
     started = {each.name for each in status.environments if each.torch}

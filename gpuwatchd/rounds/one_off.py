@@ -11,34 +11,36 @@ from gpuwatchd.diagnosis.health import worst
 from gpuwatchd.model.gpu_names import find_gpus, find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.status import Status
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.preflight import check_configuration, no_torch_error
 from gpuwatchd.store.database import Store
 
 
 @contextlib.contextmanager
-def observed_machine(configuration: Configuration) -> Iterator[Machine]:
+def observed_engine(configuration: Configuration) -> Iterator[Engine]:
     classifier = check_configuration(configuration)
     with (
         contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
-        contextlib.closing(Machine(configuration, store, classifier)) as machine,
+        contextlib.closing(Engine(configuration, store, classifier)) as engine,
     ):
-        machine.observe()
+        engine.host.observe()
         store.raise_if_unsaved()
-        yield machine
+        yield engine
 
 
-def check_once(machine: Machine, gpu_names: Sequence[str], plan: RoundPlan) -> Status:
+def check_once(engine: Engine, gpu_names: Sequence[str], plan: RoundPlan) -> Status:
     """The verdict on the named GPUs, or on all, with this round's results."""
-    chosen = find_managed_gpus(machine.gpus, gpu_names) if gpu_names else list(machine.gpus)
-    visits = machine.run_round([gpu for gpu in machine.probeable() if gpu in chosen], plan)
+    chosen = find_managed_gpus(engine.host.gpus, gpu_names) if gpu_names else list(engine.host.gpus)
+    visits = engine.rounds.run([gpu for gpu in engine.host.probeable() if gpu in chosen], plan)
     if plan.probes and not plan.stop.is_set():
         # The verdict needs a fresh reading, and one taken after the load shows more.
-        machine.observe()
+        engine.host.observe()
     # multi_gpu waits for every GPU, and one busy neighbour must not make the others unknown.
-    with machine.verdict([probe for probe in plan.probes if probe != MULTI_GPU] or plan.probes) as verdict:
-        status = verdict.status(time.time(), [machine.store.error] if machine.store.error else [])
+    with engine.rounds.verdict(
+        [probe for probe in plan.probes if probe != MULTI_GPU] or plan.probes
+    ) as verdict:
+        status = verdict.status(time.time(), [engine.store.error] if engine.store.error else [])
     if gpu_names:
         status = _narrowed(
             status, {gpu.id for gpu in chosen} | {gpu.pci_address for gpu in chosen}, gpu_names
@@ -46,10 +48,10 @@ def check_once(machine: Machine, gpu_names: Sequence[str], plan: RoundPlan) -> S
     return replace(status, results=tuple(result for visit in visits for result in visit.results))
 
 
-def require_evidence_of_torch(machine: Machine, status: Status) -> None:
+def require_evidence_of_torch(engine: Engine, status: Status) -> None:
     """With no torch anywhere the probes could not run, which is the caller's mistake and no verdict."""
-    environments = machine.configuration.environments
-    lacking = len(machine.without_torch) == len(environments)
+    environments = engine.configuration.environments
+    lacking = len(engine.rounds.without_torch) == len(environments)
     optional = status.basis == "passive" and environments[0].kind == "default"
     names = {environment.name for environment in environments}
     other_trouble = any(

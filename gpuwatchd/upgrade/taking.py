@@ -21,7 +21,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, Result, Visit
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, is_same_build
@@ -82,7 +82,7 @@ class _Trial:
 
 
 def take_snapshots(
-    machine: Machine,
+    engine: Engine,
     gpus: Sequence[Gpu],
     sides: Sequence[tuple[str, Sequence[Environment]]],
     plan: RoundPlan,
@@ -91,24 +91,24 @@ def take_snapshots(
     on_change: Callable[[], None] = lambda: None,
 ) -> list[Snapshot]:
     """One snapshot for each side, which is a name and its environments. Two sides are interleaved."""
-    sample = machine.sample
+    sample = engine.host.sample
     if sample is None:
         raise UsageError("the host is paused, so nothing can be measured; run `gpuwatchd resume` first")
     taking = _Taking(
-        machine, gpus, [each for _, each in sides], dataclasses.replace(plan, seed=SEED), on_change
+        engine, gpus, [each for _, each in sides], dataclasses.replace(plan, seed=SEED), on_change
     )
     taking.probe()
-    with ThreadPoolExecutor(machine.configuration.settings.probes.parallel, "timing") as pool:
+    with ThreadPoolExecutor(engine.configuration.settings.probes.parallel, "timing") as pool:
         list(pool.map(lambda gpu: taking.time(gpu, precedent), gpus))
     if plan.stop.is_set():
         raise UsageError("interrupted")
-    machine.observe(with_xid_events=plan.unattended)
+    engine.host.observe(with_xid_events=plan.unattended)
     # A pause that has begun since does not undo the work.
-    sample = machine.sample or sample
-    now = {gpu.id: gpu for gpu in machine.gpus}
-    stacks = StackReader(machine.configuration)
+    sample = engine.host.sample or sample
+    now = {gpu.id: gpu for gpu in engine.host.gpus}
+    stacks = StackReader(engine.configuration)
     described = stacks.gpus([now.get(gpu.id, gpu) for gpu in gpus], sample)
-    with machine.verdict(plan.probes) as verdict:
+    with engine.rounds.verdict(plan.probes) as verdict:
         conditions = verdict.status(time.time()).findings
     pairing = secrets.token_hex(8) if len(sides) > 1 else None
     return [
@@ -122,13 +122,14 @@ def take_snapshots(
             interleaved=pairing,
             stack=stacks.host(sample),
             environments={
-                each.name: environment_stack(each, machine.software.get(each.name)) for each in environments
+                each.name: environment_stack(each, engine.rounds.software.get(each.name))
+                for each in environments
             },
             gpus=tuple(described),
-            left_out=_left_out(machine, gpus),
+            left_out=_left_out(engine, gpus),
             findings=findings_about(conditions, gpus, [each.name for each in environments]),
             runs=tuple(
-                trial.run(gpu, machine.software.get(trial.environment.name))
+                trial.run(gpu, engine.rounds.software.get(trial.environment.name))
                 for gpu in gpus
                 for trial in taking.trials[gpu.id]
                 if trial.side == side
@@ -149,13 +150,13 @@ def findings_about(
     )
 
 
-def _left_out(machine: Machine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
+def _left_out(engine: Engine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
     """Not a card that is lost or that another driver has taken, which an upgrade may have caused."""
     chosen = {gpu.id for gpu in gpus}
-    excluded = [name.lower() for name in machine.configuration.settings.exclude]
+    excluded = [name.lower() for name in engine.configuration.settings.exclude]
     return tuple(
         gpu.id
-        for gpu in machine.gpus
+        for gpu in engine.host.gpus
         if gpu.id not in chosen and (gpu.state in WORKING or is_excluded(gpu, excluded))
     )
 
@@ -163,7 +164,7 @@ def _left_out(machine: Machine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
 class _Taking:
     def __init__(
         self,
-        machine: Machine,
+        engine: Engine,
         gpus: Sequence[Gpu],
         sides: Sequence[Sequence[Environment]],
         plan: RoundPlan,
@@ -171,8 +172,8 @@ class _Taking:
     ) -> None:
         self._on_change = on_change
         # The daemon has its next round to think of, and comes back by itself.
-        wait = 0.0 if plan.unattended else float(machine.configuration.settings.upgrade.wait)
-        self._machine = machine
+        wait = 0.0 if plan.unattended else float(engine.configuration.settings.upgrade.wait)
+        self._engine = engine
         self._gpus = gpus
         self._sides = sides
         self._plan = dataclasses.replace(plan, patience=min(plan.patience, wait))
@@ -191,7 +192,7 @@ class _Taking:
         self._run_rounds(self._gpus, alone, inspect=not self._plan.unattended)
         while waiting := [gpu for gpu in self._gpus if self._owes(gpu, alone) and self._may_wait(gpu)]:
             with self._after_a_wait(waiting):
-                if free := list(filter(self._machine.turns.is_free, waiting)):
+                if free := list(filter(self._engine.turns.is_free, waiting)):
                     self._run_rounds(free, alone)
         for group in peer_groups(self._gpus) if MULTI_GPU in self._plan.probes else ():
             self._probe_together(group)
@@ -207,20 +208,20 @@ class _Taking:
             rungs = {key: earlier.get(key, min(each.get(key, own[key]) for each in others)) for key in own}
             trial.watch = Stopwatch(trial.environment, rung_cases(rungs, small=small))
         watches = [trial.watch for trial in trials if trial.watch]
-        obstacle = time_gpu(self._machine, gpu, watches, self._plan)
+        obstacle = time_gpu(self._engine, gpu, watches, self._plan)
         while obstacle and self._may_wait(gpu):
             with self._after_a_wait([gpu], obstacle):
-                obstacle = time_gpu(self._machine, gpu, watches, self._plan)
+                obstacle = time_gpu(self._engine, gpu, watches, self._plan)
         for trial in trials:
             trial.obstacle = trial.obstacle or obstacle
 
     def _probe_together(self, group: Sequence[Gpu]) -> None:
-        if lacks_its_peers(group, self._machine.probeable()):
+        if lacks_its_peers(group, self._engine.host.probeable()):
             return
         self._run_rounds(group, [MULTI_GPU])
         while all(self._owes(gpu, [MULTI_GPU]) and self._may_wait(gpu) for gpu in group):
             with self._after_a_wait(group):
-                if all(map(self._machine.turns.is_free, group)):
+                if all(map(self._engine.turns.is_free, group)):
                     self._run_rounds(group, [MULTI_GPU])
 
     def _run_rounds(self, gpus: Sequence[Gpu], probes: Sequence[str], *, inspect: bool = False) -> None:
@@ -241,7 +242,7 @@ class _Taking:
             probes=tuple(probe for probe in probes if any(probe in each.owed for each in trials.values())),
             environments=frozenset(name for _, name in trials),
         )
-        for visit in self._machine.run_round(gpus, plan, inspect=inspect, on_change=self._on_change):
+        for visit in self._engine.rounds.run(gpus, plan, inspect=inspect, on_change=self._on_change):
             if trial := trials.get((visit.gpu.id, visit.environment.name)):
                 trial.note(visit)
 

@@ -16,7 +16,7 @@ from gpuwatchd.model.snapshot import TimedWorker, Timing
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.visit import Visitor
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.turns import Turn
 from gpuwatchd.upgrade.cpu_state import OtherWork, control_seconds
@@ -78,46 +78,46 @@ def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
     ]
 
 
-def time_gpu(machine: Machine, gpu: Gpu, watches: Sequence[Stopwatch], plan: RoundPlan) -> str | None:
+def time_gpu(engine: Engine, gpu: Gpu, watches: Sequence[Stopwatch], plan: RoundPlan) -> str | None:
     """Give each stopwatch its workers, in turns. Return why that had to stop early, if it had to."""
-    wanted = machine.configuration.settings.upgrade.workers
+    wanted = engine.configuration.settings.upgrade.workers
     if not any(watch.cases for watch in watches):
         return None
-    with machine.turns.take([gpu], plan) as turn, ThreadPoolExecutor(1, "reading") as reader:
+    with engine.turns.take([gpu], plan) as turn, ThreadPoolExecutor(1, "reading") as reader:
         for lap in range(wanted):
             # ABBA, so that a steady drift favours neither.
             for watch in reversed(watches) if lap % 2 else watches:
                 if not watch.cases or len(watch.workers) > lap:
                     continue
-                if reason := turn.interruption() or _run_worker(machine, gpu, watch, plan, turn, reader):
+                if reason := turn.interruption() or _run_worker(engine, gpu, watch, plan, turn, reader):
                     return reason
     return None
 
 
 def _run_worker(
-    machine: Machine, gpu: Gpu, watch: Stopwatch, plan: RoundPlan, turn: Turn, reader: ThreadPoolExecutor
+    engine: Engine, gpu: Gpu, watch: Stopwatch, plan: RoundPlan, turn: Turn, reader: ThreadPoolExecutor
 ) -> str | None:
     readings: list[Future[Readings]] = []
-    settings = machine.configuration.settings
+    settings = engine.configuration.settings
     progress = f"timing/worker {len(watch.workers) + 1} of {settings.upgrade.workers}"
     # The heaviest product of the last dtype, by when the GPU has been at work for a while.
     heaviest = next((case for case in reversed(watch.cases) if case.probe == "gemm"), watch.cases[-1])
 
     def on_case(key: str) -> None:
         if key == heaviest.key and gpu.vendor != "cpu":
-            readings.append(reader.submit(_read, machine, gpu, plan))
+            readings.append(reader.submit(_read, engine, gpu, plan))
 
     if plan.on_case:
         plan.on_case(gpu.id, watch.environment.name, progress)
     turn.on_case = on_case
-    attempts = AttemptReader(gpu, watch.environment, plan.seed, machine.classifier)
+    attempts = AttemptReader(gpu, watch.environment, plan.seed, engine.classifier)
     visitor = Visitor(attempts, settings.probes, turn, None, free_bytes=turn.free_bytes.get(gpu.id))
     other_work = OtherWork() if gpu.vendor == "cpu" else None
     visit = visitor.visit(watch.cases, {})
     turn.note_survivors(visitor.survivors)
     if any(result.failed for result in visit.results):
         # As unfinished, because passing a few of a probe's cases proves nothing about the others.
-        machine.record_failures(replace(visit, unfinished=frozenset(visit.probes)))
+        engine.rounds.record_failures(replace(visit, unfinished=frozenset(visit.probes)))
     if visit.interruption and not any(result.counts for result in visit.results):
         return visit.interruption
     watch.note(visit)
@@ -125,9 +125,9 @@ def _run_worker(
     return None
 
 
-def _read(machine: Machine, gpu: Gpu, plan: RoundPlan) -> Readings:
-    machine.observe(with_xid_events=plan.unattended)
-    sample = machine.sample
+def _read(engine: Engine, gpu: Gpu, plan: RoundPlan) -> Readings:
+    engine.host.observe(with_xid_events=plan.unattended)
+    sample = engine.host.sample
     return sample.readings.get(gpu.pci_address, Readings()) if sample else Readings()
 
 

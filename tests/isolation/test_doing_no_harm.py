@@ -17,7 +17,7 @@ from gpuwatchd.rounds.isolation import trials as isolating_trials
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.isolation.on_request import Request, isolate_on_request
 from gpuwatchd.rounds.isolation.trials import Budget
-from gpuwatchd.rounds.one_off import observed_machine
+from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.rounds.plan import RoundPlan
 
 KEY = "cross_entropy/vocab16-fp32"
@@ -35,25 +35,25 @@ class Bench:
 
     def open(self, cause="crashed", on=None):
         self.lab.save()
-        self.machine = self._stack.enter_context(
-            observed_machine(load_configuration(Overrides(config=str(self.lab.config))))
+        self.engine = self._stack.enter_context(
+            observed_engine(load_configuration(Overrides(config=str(self.lab.config))))
         )
         self.fail(cause, on or self.one)
         return self
 
     def fail(self, cause, card):
-        with self.machine.store.changing() as ledger:
-            book = Book(ledger, time.time() - 60, self.machine.sample.boot_id)
+        with self.engine.store.changing() as ledger:
+            book = Book(ledger, time.time() - 60, self.engine.host.sample.boot_id)
             found = finding(cause, gpu=card.id, environment="lab", subject="cross_entropy")
             book.hold(found, "probe", cases=(KEY,))
 
     def forget(self):
-        with self.machine.store.changing() as ledger:
+        with self.engine.store.changing() as ledger:
             ledger.conditions.clear()
 
     def unattended(self):
         self.ran.clear()
-        return isolate_new_failures(self.machine, RoundPlan())
+        return isolate_new_failures(self.engine, RoundPlan())
 
     def by_hand(self, seconds=600):
         self.ran.clear()
@@ -61,14 +61,14 @@ class Bench:
             probe="cross_entropy",
             case=None,
             gpu_names=[self.one.id],
-            environments=self.machine.configuration.environments,
+            environments=self.engine.configuration.environments,
             seed=None,
             budget=Budget(60, Duration(seconds)),
         )
-        return isolate_on_request(self.machine, request, RoundPlan()).isolation
+        return isolate_on_request(self.engine, request, RoundPlan()).isolation
 
     def conditions(self):
-        with self.machine.store.reading() as ledger:
+        with self.engine.store.reading() as ledger:
             return {
                 (each.gpu, each.cause): each for each in ledger.conditions.values() if each.source == "probe"
             }
@@ -111,7 +111,7 @@ def test_a_failure_is_isolated_once_and_a_crash_on_one_gpu_drains_nothing(bench)
     assert condition.isolation.startswith("It follows this GPU")
     assert next(variables for gpu, _, variables in bench.ran if gpu == "cpu")["HIP_VISIBLE_DEVICES"] == "-1"
     assert (bench.unattended(), bench.ran) == (False, [])
-    with bench.machine.store.reading() as ledger:
+    with bench.engine.store.reading() as ledger:
         assert (ledger.tallies, ledger.probes) == ({}, {})
 
 

@@ -21,7 +21,7 @@ from gpuwatchd.host.protocol import SurveyRequest
 from gpuwatchd.host.sampler.sources import Sources
 from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
-from gpuwatchd.rounds.machine import Machine
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.store.database import Store
 from gpuwatchd.store.folder import prepare_state_folder
 from gpuwatchd.worker.cases import FULL_PROBES, cases_of
@@ -58,10 +58,10 @@ def assert_linear(lines):
     assert 0 < late <= 1.005 * early, lines
 
 
-def pass_every_probe(machine):
-    [environment], sample = machine.configuration.environments, machine.sample
-    with machine.store.changing() as ledger:
-        for gpu in machine.gpus:
+def pass_every_probe(engine):
+    [environment], sample = engine.configuration.environments, engine.host.sample
+    with engine.store.changing() as ledger:
+        for gpu in engine.host.gpus:
             stack = stack_fingerprint(gpu, sample.kernel_release, environment, None)
             for probe in FULL_PROBES:
                 place = {"gpu": gpu.id, "environment": environment.name, "probe": probe, "outcome": "pass"}
@@ -81,20 +81,22 @@ def watching(host):
     prepare_state_folder(configuration.state_dir)
     with (
         contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
-        contextlib.closing(Machine(configuration, store, Classifier())) as machine,
+        contextlib.closing(Engine(configuration, store, Classifier())) as engine,
     ):
         publisher, quick = (
             Publisher(store, Notifier()),
-            QuickLevel(machine, Scheduler(configuration.settings)),
+            QuickLevel(
+                configuration, engine.host, engine.rounds, engine.turns, Scheduler(configuration.settings)
+            ),
         )
 
         def turn():
-            machine.observe(with_xid_events=True)
-            publisher.publish(machine)
+            engine.host.observe(with_xid_events=True)
+            publisher.publish(engine.rounds, configuration.quick_probes)
             assert quick.catching_up() == []
 
-        machine.observe()
-        pass_every_probe(machine)
+        engine.host.observe()
+        pass_every_probe(engine)
         turn()
         assert publisher.metrics(SCRAPE).body.count(b'state="healthy"} 1.0') == len(host.gpus)
         yield turn, publisher

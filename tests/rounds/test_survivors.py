@@ -8,7 +8,7 @@ import pytest
 
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.process.survivors import group_members
-from gpuwatchd.rounds.one_off import check_once, observed_machine
+from gpuwatchd.rounds.one_off import check_once, observed_engine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.store.locks import driver_lock
 from tests.lab import causes, eventually
@@ -24,11 +24,11 @@ def test_no_worker_is_stacked_on_one_that_will_not_die(lab, monkeypatch):
     with monkeypatch.context() as patched:
         for name, value in lab.variables.items():
             patched.setenv(name, value)
-        with observed_machine(load_configuration(Overrides(config=str(lab.config)))) as machine:
+        with observed_engine(load_configuration(Overrides(config=str(lab.config)))) as engine:
             with monkeypatch.context() as unkillable:
                 unkillable.setattr(os, "killpg", lambda *_: None)
                 unkillable.setattr("psutil.Process.kill", lambda _: None)
-                status = check_once(machine, [], RoundPlan())
+                status = check_once(engine, [], RoundPlan())
             assert (status.health, struck()) == ("failed", 1)
             assert "outlived SIGKILL" in status.findings[0].evidence[-1]
 

@@ -17,13 +17,13 @@ _DAY_SECONDS = 86400
 def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes, most):
     lab.configure("probes", interval="10m", full_interval="24h")
     lab.save()
-    machine = SimpleNamespace(
+    engine = SimpleNamespace(
         configuration=load_configuration(Overrides(config=str(lab.config))),
         turns=SimpleNamespace(is_free=lambda _: True),
         probeable=lambda: [CPU],
     )
     now = 0
-    keeper = BaselineKeeper(machine, Scheduler(machine.configuration.settings), clock=lambda: now)
+    keeper = BaselineKeeper(engine, Scheduler(engine.configuration.settings), clock=lambda: now)
     monkeypatch.setattr(keeper, "_measure", lambda gpus, *_: gpus if finishes else [])
     due = {CPU: SimpleNamespace(environments=("lab",), full=True)}
     measured = []

@@ -15,7 +15,7 @@ from gpuwatchd.cli.status_report import present_status
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.rounds.case_list import every_probe, known_probes
-from gpuwatchd.rounds.one_off import check_once, observed_machine, require_evidence_of_torch
+from gpuwatchd.rounds.one_off import check_once, observed_engine, require_evidence_of_torch
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -44,10 +44,10 @@ def execute(arguments: argparse.Namespace) -> int:
     probes = _probes(arguments, configuration)
     with (
         interactive_round(probes, arguments.seed) as plan,
-        observed_machine(configuration) as machine,
+        observed_engine(configuration) as engine,
     ):
-        status = check_once(machine, arguments.gpu, replace(plan, whole_memory=arguments.whole_memory))
-    require_evidence_of_torch(machine, status)
+        status = check_once(engine, arguments.gpu, replace(plan, whole_memory=arguments.whole_memory))
+    require_evidence_of_torch(engine, status)
     return present_status(status, as_json=arguments.json)
 
 

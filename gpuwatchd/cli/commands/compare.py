@@ -20,7 +20,7 @@ from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.rounds.case_list import probe_name
-from gpuwatchd.rounds.one_off import observed_machine
+from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.shelf import Shelf
@@ -101,11 +101,11 @@ def _against_fresh_run(
         before = narrowed(before, probes=probes)
     if arguments.save is not None:
         shelf.make_room(arguments.save, replace=arguments.replace)
-    with interactive_round(probes) as plan, observed_machine(configuration) as machine:
-        named = chosen_gpus(arguments, machine) if arguments.gpu else None
-        fresh = plan_fresh_run(before, socket.gethostname(), machine.probeable(), named, earlier)
+    with interactive_round(probes) as plan, observed_engine(configuration) as engine:
+        named = chosen_gpus(arguments, engine.host) if arguments.gpu else None
+        fresh = plan_fresh_run(before, socket.gethostname(), engine.host.probeable(), named, earlier)
         sides = [(arguments.save or "now", configuration.environments)]
-        [after] = take_snapshots(machine, fresh.gpus, sides, plan, fresh.precedent)
+        [after] = take_snapshots(engine, fresh.gpus, sides, plan, fresh.precedent)
     return fresh.before, after
 
 
@@ -130,10 +130,10 @@ def _two_environments(
     )
     with (
         interactive_round(chosen_probes(arguments, configuration)) as plan,
-        observed_machine(configuration) as machine,
+        observed_engine(configuration) as engine,
     ):
         sides = [(each.name, [each]) for each in environments]
-        before, after = take_snapshots(machine, chosen_gpus(arguments, machine), sides, plan)
+        before, after = take_snapshots(engine, chosen_gpus(arguments, engine.host), sides, plan)
     return before, after
 
 

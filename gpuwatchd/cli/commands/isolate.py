@@ -30,7 +30,7 @@ from gpuwatchd.model.text import printable
 from gpuwatchd.rounds.case_list import known_probes
 from gpuwatchd.rounds.isolation.on_request import Request, isolate_on_request
 from gpuwatchd.rounds.isolation.trials import Budget
-from gpuwatchd.rounds.one_off import observed_machine
+from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.worker.cases import REPEAT_SECONDS
 
 # Parameters that the description of the smallest failing case leaves out.
@@ -68,9 +68,9 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     with (
         interactive_round([request.probe], arguments.seed) as plan,
-        observed_machine(configuration) as machine,
+        observed_engine(configuration) as engine,
     ):
-        answer = isolate_on_request(machine, request, plan)
+        answer = isolate_on_request(engine, request, plan)
     isolation, written, kept = answer.isolation, None, None
     if path and answer.evidence and isolation.reproduced:
         written, kept = path, _write_keeping_old(path, reproducer_text(answer.evidence, isolation))

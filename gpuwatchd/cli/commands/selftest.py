@@ -13,7 +13,7 @@ from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.one_off import observed_machine
+from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.rounds.selftest.provocations import Catch, Detection
 from gpuwatchd.rounds.selftest.run import gpus_to_test, raise_test_condition, selftest
 
@@ -44,11 +44,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
-    with interactive_round(()) as plan, observed_machine(configuration) as machine:
-        gpus = gpus_to_test(machine, arguments.gpu)
-        detections = selftest(machine, gpus, plan)
+    with interactive_round(()) as plan, observed_engine(configuration) as engine:
+        gpus = gpus_to_test(engine, arguments.gpu)
+        detections = selftest(engine, gpus, plan)
         wanted = arguments.alert and not plan.stop.is_set()
-        alert = raise_test_condition(machine, gpus[0], arguments.alert_for) if wanted else None
+        alert = raise_test_condition(engine, gpus[0], arguments.alert_for) if wanted else None
     statuses = {detection.status for detection in detections}
     # Never FAILED: a self-test is no reason to drain a node.
     status = DEGRADED if "missed" in statuses else UNKNOWN if "not_run" in statuses else OK

@@ -18,7 +18,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.results import OUTCOMES
 from gpuwatchd.model.snapshot import Run, Snapshot, Timing
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.one_off import observed_machine
+from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.rounds.preflight import no_torch_error
 from gpuwatchd.upgrade.documents import encode_snapshot
 from gpuwatchd.upgrade.shelf import Shelf, check_writable, export
@@ -75,11 +75,11 @@ def _take(arguments: argparse.Namespace, configuration: Configuration) -> Snapsh
     environments = configuration.environments
     with (
         interactive_round(chosen_probes(arguments, configuration)) as plan,
-        observed_machine(configuration) as machine,
+        observed_engine(configuration) as engine,
     ):
         sides = [(arguments.name, environments)]
-        [snapshot] = take_snapshots(machine, chosen_gpus(arguments, machine), sides, plan)
-    if len(machine.without_torch) == len(environments):
+        [snapshot] = take_snapshots(engine, chosen_gpus(arguments, engine.host), sides, plan)
+    if len(engine.rounds.without_torch) == len(environments):
         raise no_torch_error(environments)
     return snapshot
 

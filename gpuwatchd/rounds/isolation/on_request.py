@@ -17,10 +17,11 @@ from gpuwatchd.model.gpu_names import find_gpus, find_managed_gpus
 from gpuwatchd.model.isolation import Isolation
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import Result
+from gpuwatchd.rounds.assembly import Engine
+from gpuwatchd.rounds.host_watcher import HostWatcher
 from gpuwatchd.rounds.isolation.narrowing import isolate
 from gpuwatchd.rounds.isolation.scenes import every_case, probe_failures, scene_of
 from gpuwatchd.rounds.isolation.trials import Budget, Trials
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.one_off import check_once, require_evidence_of_torch
 from gpuwatchd.rounds.plan import RoundPlan
 
@@ -44,17 +45,17 @@ class Answer:
     evidence: Evidence | None
 
 
-def isolate_on_request(machine: Machine, request: Request, plan: RoundPlan) -> Answer:
-    gpus = chosen_gpus(machine, request.gpu_names)
-    wanted = _wanted_case(machine, request, gpus)
-    found = _starting_point(machine, request, gpus, wanted, with_notices=False)
+def isolate_on_request(engine: Engine, request: Request, plan: RoundPlan) -> Answer:
+    gpus = chosen_gpus(engine.host, request.gpu_names)
+    wanted = _wanted_case(engine, request, gpus)
+    found = _starting_point(engine, request, gpus, wanted, with_notices=False)
     if found is None:
-        status = check_once(machine, request.gpu_names, plan)
-        require_evidence_of_torch(machine, status)
-        found = _starting_point(machine, request, gpus, wanted, with_notices=True)
+        status = check_once(engine, request.gpu_names, plan)
+        require_evidence_of_torch(engine, status)
+        found = _starting_point(engine, request, gpus, wanted, with_notices=True)
         if found is None:
             nothing = Isolation(probe=request.probe, summary=_nothing_failed(request.probe, status.results))
-            return Answer(nothing, _health(machine, request), None)
+            return Answer(nothing, _health(engine, request), None)
     condition, scene = found
     if request.seed is not None:
         scene = replace(scene, failure=msgspec.structs.replace(scene.failure, seed=request.seed))
@@ -64,24 +65,24 @@ def isolate_on_request(machine: Machine, request: Request, plan: RoundPlan) -> A
             change = "another environment" if step.factor == "environment" else step.change
             plan.on_case(step.setup.gpu.id, step.setup.environment.name, f"trial {number}, {change}")
 
-    trials = Trials(machine, scene, plan, spare_linked=False, on_trial=on_trial)
-    isolation = isolate(machine, condition, trials, request.budget)
+    trials = Trials(engine, scene, plan, spare_linked=False, on_trial=on_trial)
+    isolation = isolate(engine, condition, trials, request.budget)
     if not plan.stop.is_set():
-        machine.observe()
-    machine.store.raise_if_unsaved()
-    return Answer(isolation, _health(machine, request), trials.evidence)
+        engine.host.observe()
+    engine.store.raise_if_unsaved()
+    return Answer(isolation, _health(engine, request), trials.evidence)
 
 
-def chosen_gpus(machine: Machine, names: Sequence[str]) -> list[Gpu]:
-    named = find_managed_gpus(machine.gpus, names)
-    return [gpu for gpu in machine.probeable() if not names or gpu in named]
+def chosen_gpus(host: HostWatcher, names: Sequence[str]) -> list[Gpu]:
+    named = find_managed_gpus(host.gpus, names)
+    return [gpu for gpu in host.probeable() if not names or gpu in named]
 
 
-def _wanted_case(machine: Machine, request: Request, gpus: Sequence[Gpu]) -> str | None:
+def _wanted_case(engine: Engine, request: Request, gpus: Sequence[Gpu]) -> str | None:
     """The key of the case that --case names."""
     if request.case is None:
         return None
-    cases = every_case(machine.configuration, request.probe, gpus[0] if gpus else CPU)
+    cases = every_case(engine.configuration, request.probe, gpus[0] if gpus else CPU)
     for case in cases:
         if request.case.strip().lower() in (case.name, case.key):
             return case.key
@@ -92,18 +93,18 @@ def _wanted_case(machine: Machine, request: Request, gpus: Sequence[Gpu]) -> str
 
 
 def _starting_point(
-    machine: Machine, request: Request, gpus: Sequence[Gpu], wanted: str | None, *, with_notices: bool
+    engine: Engine, request: Request, gpus: Sequence[Gpu], wanted: str | None, *, with_notices: bool
 ) -> tuple[Condition, Scene] | None:
     def rank(condition: Condition) -> tuple[bool, bool, int, str]:
         severity = SEVERITIES.index(condition.severity)
         return wanted not in condition.cases, condition.suspends, -severity, condition.key
 
     ids = {gpu.id for gpu in gpus}
-    for condition in sorted(probe_failures(machine, with_notices=with_notices), key=rank):
+    for condition in sorted(probe_failures(engine, with_notices=with_notices), key=rank):
         keys = [key for key in condition.cases if key.partition("/")[0] == request.probe]
         # The wanted case may have been skipped for being like those that failed.
         keys = [wanted] if wanted and condition.subject == request.probe else keys
-        if condition.gpu in ids and (scene := scene_of(machine, condition, keys, request.environments)):
+        if condition.gpu in ids and (scene := scene_of(engine, condition, keys, request.environments)):
             return condition, scene
     return None
 
@@ -117,10 +118,10 @@ def _nothing_failed(probe: str, results: Sequence[Result]) -> str:
     return f"Nothing to isolate: {probe} did not run ({reason})."
 
 
-def _health(machine: Machine, request: Request) -> Health:
-    with machine.verdict([request.probe]) as verdict:
+def _health(engine: Engine, request: Request) -> Health:
+    with engine.rounds.verdict([request.probe]) as verdict:
         status = verdict.status(time.time())
     if not request.gpu_names:
         return status.health
-    ids = {gpu.id for gpu in find_gpus(machine.gpus, request.gpu_names)}
+    ids = {gpu.id for gpu in find_gpus(engine.host.gpus, request.gpu_names)}
     return worst(gpu.health for gpu in status.gpus if gpu.id in ids)

@@ -13,8 +13,8 @@ from gpuwatchd.model.findings import Blame
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, probe_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.case_list import cases_for, every_probe, runs_in
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.store.history import EventFilter
 from gpuwatchd.worker.cases import COMPILE, REPEAT_SECONDS, SUSTAINED, THROUGHPUT, Case
 
@@ -23,12 +23,12 @@ _REPEAT_SECONDS = 3.0
 _STEADY_CALLS = 16
 
 
-def probe_failures(machine: Machine, *, with_notices: bool = False) -> list[Condition]:
+def probe_failures(engine: Engine, *, with_notices: bool = False) -> list[Condition]:
     """The conditions that failing cases raised, on this configuration's GPUs and in its environments."""
-    gpus = {gpu.id: gpu for gpu in machine.probeable()}
-    names = {environment.name for environment in machine.configuration.environments}
-    silences = machine.configuration.settings.silence
-    with machine.store.reading() as ledger:
+    gpus = {gpu.id: gpu for gpu in engine.host.probeable()}
+    names = {environment.name for environment in engine.configuration.environments}
+    silences = engine.configuration.settings.silence
+    with engine.store.reading() as ledger:
         return [
             condition
             for condition in ledger.conditions.values()
@@ -54,20 +54,20 @@ def is_same_failure(one: Condition, other: Condition) -> bool:
 
 
 def scene_of(
-    machine: Machine, condition: Condition, keys: Sequence[str], environments: Sequence[Environment]
+    engine: Engine, condition: Condition, keys: Sequence[str], environments: Sequence[Environment]
 ) -> Scene | None:
     """Start from one of the condition's cases in `keys`. None if the probe no longer has any of them."""
-    gpus = machine.probeable()
+    gpus = engine.host.probeable()
     gpu = next((each for each in gpus if each.id == condition.gpu), None)
     environment = next(each for each in environments if each.name == condition.environment)
     # A throughput case picks its own size, which leaves nothing to bisect.
     for key in sorted(keys, key=lambda key: THROUGHPUT in key or SUSTAINED in key):
-        if gpu and (case := _case_named(machine, gpu, environment, key)):
-            failure = _stored_result(machine, condition, key) or _implied_result(condition, key)
+        if gpu and (case := _case_named(engine, gpu, environment, key)):
+            failure = _stored_result(engine, condition, key) or _implied_result(condition, key)
             shape = {name: failure.shape.get(name, size) for name, size in case.shape.items()}
             if case.is_quick and _may_be_rare(failure):
                 # Well within the deadline, or a long trial would pass for a hang.
-                seconds = min(_REPEAT_SECONDS, machine.configuration.settings.probes.timeout / 4)
+                seconds = min(_REPEAT_SECONDS, engine.configuration.settings.probes.timeout / 4)
                 case = dataclasses.replace(case, options={**case.options, REPEAT_SECONDS: seconds})
             peers = _peers(gpu, gpus) if case.probe == MULTI_GPU else ()
             return Scene(
@@ -75,9 +75,9 @@ def scene_of(
                 failure=failure,
                 gpus=tuple(gpus),
                 environments=tuple(
-                    each for each in environments if runs_in(machine.configuration, case.probe, each.name)
+                    each for each in environments if runs_in(engine.configuration, case.probe, each.name)
                 ),
-                also_failing=_other_failing_cards(machine, condition, gpu),
+                also_failing=_other_failing_cards(engine, condition, gpu),
                 named_blame=_named_blame(condition),
             )
     return None
@@ -94,9 +94,9 @@ def _may_be_rare(failure: Result) -> bool:
     return failure.outcome == "wrong_result" and not steady
 
 
-def _case_named(machine: Machine, gpu: Gpu, environment: Environment, key: str) -> Case | None:
+def _case_named(engine: Engine, gpu: Gpu, environment: Environment, key: str) -> Case | None:
     probe, _, name = key.partition("/")
-    configuration = machine.configuration
+    configuration = engine.configuration
     if probe not in every_probe(configuration):
         return None
     cases = every_case(configuration, probe, gpu)
@@ -108,12 +108,12 @@ def _case_named(machine: Machine, gpu: Gpu, environment: Environment, key: str) 
     return next((case for case in cases if case.name == name), None)
 
 
-def _stored_result(machine: Machine, condition: Condition, key: str) -> Result | None:
+def _stored_result(engine: Engine, condition: Condition, key: str) -> Result | None:
     """A wrong result outlasts the probe's record, and is then only in the history."""
     gpu, environment = condition.gpu or "", condition.environment or ""
-    with machine.store.reading() as ledger:
+    with engine.store.reading() as ledger:
         record = ledger.probes.get(probe_key(gpu, environment, key.partition("/")[0]))
-    events = machine.store.events(EventFilter(gpus=[gpu], source="probe"))
+    events = engine.store.events(EventFilter(gpus=[gpu], source="probe"))
     results = [
         *(record.results if record else ()),
         *(each.result for each in reversed(events) if each.result),
@@ -141,9 +141,9 @@ def _peers(gpu: Gpu, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
     return tuple(each for each in whole if each != gpu)
 
 
-def _other_failing_cards(machine: Machine, condition: Condition, gpu: Gpu) -> frozenset[str]:
-    failing = {each.gpu for each in probe_failures(machine) if is_same_failure(each, condition)}
-    return frozenset(each.pci_address for each in machine.gpus if each.id in failing) - {gpu.pci_address}
+def _other_failing_cards(engine: Engine, condition: Condition, gpu: Gpu) -> frozenset[str]:
+    failing = {each.gpu for each in probe_failures(engine) if is_same_failure(each, condition)}
+    return frozenset(each.pci_address for each in engine.host.gpus if each.id in failing) - {gpu.pci_address}
 
 
 def _named_blame(condition: Condition) -> Blame | None:

@@ -18,10 +18,11 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Result
 from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.isolation.links import with_linked
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.store.database import Store
 from gpuwatchd.worker.operator_trace import last_operator
 
 BESIDE_HOLDER = "another process holds the GPU"
@@ -58,7 +59,7 @@ class Trials:
 
     def __init__(
         self,
-        machine: Machine,
+        engine: Engine,
         scene: Scene,
         plan: RoundPlan,
         *,
@@ -71,7 +72,7 @@ class Trials:
         self.stopped: str | None = None
         self.interrupted = False
         self.hang: Hang | None = None
-        self._machine = machine
+        self._engine = engine
         self._plan = plan
         self._spare_linked = spare_linked
         self._on_trial = on_trial
@@ -96,7 +97,7 @@ class Trials:
     def _try(self, step: Step) -> None:
         setup, scene = step.setup, self.evidence.scene
         seed = self._plan.seed if scene.failure.seed is None else scene.failure.seed
-        reader = AttemptReader(setup.gpu, _environment_for(step), seed, self._machine.classifier)
+        reader = AttemptReader(setup.gpu, _environment_for(step), seed, self._engine.classifier)
         if excuse := self._excuse(setup):
             self.stopped = f"the case is {excuse}" if setup == scene.start else None
             self._skip(step, reader, excuse)
@@ -111,7 +112,7 @@ class Trials:
         run = run_worker(
             reader.environment,
             "probe",
-            self._machine.configuration.settings.probes,
+            self._engine.configuration.settings.probes,
             turn,
             gpu=setup.gpu,
             peers=setup.peers,
@@ -139,9 +140,9 @@ class Trials:
 
     def _harm(self, step: Step, run: WorkerRun, result: Result) -> str | None:
         # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
-        self._machine.read_kernel_log()
+        self._engine.host.read_kernel_log()
         if was_reset(
-            self._machine, [self.evidence.scene.start.gpu, *self._gpus_of(step.setup)], since=self._began
+            self._engine.store, [self.evidence.scene.start.gpu, *self._gpus_of(step.setup)], since=self._began
         ):
             return "reset the GPU"
         if run.survivors:
@@ -154,20 +155,20 @@ class Trials:
     def _excuse(self, setup: Setup) -> str | None:
         gpu, name, key = setup.gpu, setup.environment.name, setup.case.key
         ids = {each.id for each in (gpu, *setup.peers)}
-        with self._machine.store.reading() as ledger:
+        with self._engine.store.reading() as ledger:
             if any(
                 each.suspends and each.gpu in ids and each.environment == name and key in each.cases
                 for each in ledger.conditions.values()
             ):
                 return f"suspended for hanging the GPU, until `gpuwatchd clear --gpu {gpu.id}`"
-        return reason_to_skip(self._machine.configuration.settings.silence, gpu, name, key)
+        return reason_to_skip(self._engine.configuration.settings.silence, gpu, name, key)
 
     def _gpus_of(self, setup: Setup) -> list[Gpu]:
         used = [setup.gpu, *setup.peers]
         if not self._spare_linked:
             return used
-        machine = self._machine
-        linked = (each for gpu in used for each in with_linked(gpu, machine.gpus, machine.sample))
+        engine = self._engine
+        linked = (each for gpu in used for each in with_linked(gpu, engine.host.gpus, engine.host.sample))
         return list({gpu.id: gpu for gpu in linked}.values())
 
     def _turn_on(self, setup: Setup) -> Turn | str:
@@ -182,7 +183,7 @@ class Trials:
         if self._turn:
             plan = dataclasses.replace(plan, patience=min(plan.patience, _WITNESS_PATIENCE_SECONDS))
         with contextlib.ExitStack() as taking:
-            turn = taking.enter_context(self._machine.turns.take(gpus, plan))
+            turn = taking.enter_context(self._engine.turns.take(gpus, plan))
             if turn.refusal or turn.beside_holder:
                 return turn.refusal or BESIDE_HOLDER
             self._release()
@@ -207,9 +208,9 @@ class Trials:
             self.evidence.observations.append(Observation(step, result))
 
 
-def was_reset(machine: Machine, gpus: Sequence[Gpu], *, since: float) -> bool:
+def was_reset(store: Store, gpus: Sequence[Gpu], *, since: float) -> bool:
     cards = {None, *(gpu.pci_address for gpu in gpus)}
-    with machine.store.reading() as ledger:
+    with store.reading() as ledger:
         return any(
             each.source == "kernel"
             and each.cause in _RESETS

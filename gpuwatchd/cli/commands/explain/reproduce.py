@@ -13,7 +13,7 @@ from gpuwatchd.diagnosis.reproduction import Reproduction, judge_reproduction, n
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.results import Result
-from gpuwatchd.rounds.one_off import check_once, observed_machine
+from gpuwatchd.rounds.one_off import check_once, observed_engine
 from gpuwatchd.rounds.preflight import no_torch_error
 from gpuwatchd.store.history import EventFilter
 
@@ -34,13 +34,13 @@ def reproduce(configuration: Configuration, root: Finding | None, gpu_names: Seq
     probes = [probe for probe in relevant_probes(root) if probe not in own] or configuration.quick_probes
     with (
         interactive_round(probes) as plan,
-        observed_machine(configuration) as machine,
+        observed_engine(configuration) as engine,
     ):
-        status = check_once(machine, gpu_names, plan)
-        recent = machine.store.events(EventFilter(since=time.time() - _RECENT_SECONDS, source="kernel"))
+        status = check_once(engine, gpu_names, plan)
+        recent = engine.store.events(EventFilter(since=time.time() - _RECENT_SECONDS, source="kernel"))
     events = [event for event in recent if event.kind == "failure"][-_EVENTS_SHOWN:]
     unread = any(found.cause == "kernel_log_unreadable" for found in status.findings)
-    if len(machine.without_torch) == len(configuration.environments):
+    if len(engine.rounds.without_torch) == len(configuration.environments):
         reproduction = not_tested(str(no_torch_error(configuration.environments)))
     else:
         reproduction = judge_reproduction(root, status, events)
