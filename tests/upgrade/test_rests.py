@@ -20,7 +20,7 @@ def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes,
     engine = SimpleNamespace(
         configuration=load_configuration(Overrides(config=str(lab.config))),
         turns=SimpleNamespace(is_free=lambda _: True),
-        probeable=lambda: [CPU],
+        host=SimpleNamespace(probeable=lambda: [CPU]),
     )
     now = 0
     keeper = BaselineKeeper(engine, Scheduler(engine.configuration.settings), clock=lambda: now)
