@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol
 
 from tornado import httputil
 from tornado.http1connection import HTTP1ConnectionParameters, HTTP1ServerConnection
-from tornado.iostream import IOStream, SSLIOStream, StreamClosedError
+from tornado.iostream import IOStream, SSLIOStream, StreamClosedError, UnsatisfiableReadError
 
 from gpuwatchd.daemon.access import Access
 from gpuwatchd.daemon.http_messages import Reply, Request
@@ -22,6 +22,8 @@ _EXCHANGE_SECONDS = 30
 # Longer than any usual scrape interval, which saves Prometheus a handshake each time.
 _IDLE_SECONDS = 330
 _TLS_HANDSHAKE = b"\x16"
+_BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n"
+_TOO_LONG = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store", "Allow": "GET, HEAD"}
 
@@ -40,6 +42,20 @@ class Server(Protocol):
     def answer(self, request: Request, client: "Connection") -> Reply: ...
     def place(self, client: "Connection", stage: Stage | None) -> None: ...
     def note_refusal(self, client: "Connection", reason: str) -> None: ...
+
+
+class _Stream(IOStream):
+    """Tells a client that its request is too long, where Tornado would only hang up."""
+
+    def close_fd(self) -> None:
+        if isinstance(self.error, UnsatisfiableReadError):
+            with contextlib.suppress(OSError):
+                self.socket.send(_TOO_LONG)
+        super().close_fd()
+
+
+class _TlsStream(_Stream, SSLIOStream):
+    """The same over TLS."""
 
 
 class Connection(httputil.HTTPServerConnectionDelegate):
@@ -132,13 +148,13 @@ class Connection(httputil.HTTPServerConnectionDelegate):
             if wants_tls and tls is None:
                 # Tornado would wait for the end of a line, and the client for an answer.
                 self._socket.recv(_MAX_REQUEST_BYTES)
-                self._socket.send(b"HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\r\n")
+                self._socket.send(_BAD_REQUEST)
                 self.drop()
                 return
             self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             if wants_tls and tls:
                 self._socket = tls.wrap_socket(self._socket, server_side=True, do_handshake_on_connect=False)
-            kind = SSLIOStream if self.uses_tls else IOStream
+            kind = _TlsStream if self.uses_tls else _Stream
             self._stream = kind(self._socket, max_buffer_size=_MAX_BUFFERED_BYTES)
         except OSError:
             self.drop()
