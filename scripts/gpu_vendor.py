@@ -1,4 +1,4 @@
-"""Print whose build of torch suits this machine, or the one under SYSROOT: amd, nvidia or cpu."""
+"""Print whose build of torch suits this machine, or the one under SYSROOT: a vendor's name, or cpu."""
 
 import sys
 from pathlib import Path

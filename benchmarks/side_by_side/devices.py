@@ -3,14 +3,13 @@
 import torch
 
 from gpuwatchd.worker.device import Device
-from gpuwatchd.worker.facts import build_vendor
 
 
 def first_device() -> Device:
     """The first visible GPU, or the CPU if torch sees none."""
     if not torch.cuda.is_available():
         return Device()
-    return Device(build_vendor(), torch.cuda.get_device_properties(0))
+    return Device("amd" if torch.version.hip else "nvidia", torch.cuda.get_device_properties(0))
 
 
 def print_table(rows: "list[dict[str, object]]") -> None:

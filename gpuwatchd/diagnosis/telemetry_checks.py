@@ -3,6 +3,7 @@
 from gpuwatchd.config.telemetry import Thresholds
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.telemetry_trend import GpuTrend, advance_counter, advance_spell
+from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.model.findings import Finding, Severity
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
@@ -142,20 +143,19 @@ class GpuChecks:
 
     def _check_links(self) -> None:
         links = self._readings.links
-        if self._gpu.vendor == "nvidia" and self._gpu.state == "partitioned":
-            # MIG mode turns NVLink off.
+        if self._gpu.state == "partitioned" and vendor_named(self._gpu.vendor).partitioning_disables_links:
             self._links, links = set(), ()
         if links is None:
             return
         up = {link.name for link in links if link.up}
         down = {link.name for link in links if not link.up}
         if not any(link.name.isdigit() for link in links):
-            # KFD lists only the links that are up. One whose other end is gone is that GPU's story.
+            # KFD lists only the links that are up. If the other end is gone, that GPU has the finding.
             down |= (self._links - up) & self._sample.readings.keys()
         lost = down & self._links
         self._links |= up
         # No bridge fitted leaves every link down, and some boards wire only a few.
-        faulty = bool(lost) or (bool(up) and len(up) < self._most_links_up_on_a_twin())
+        faulty = bool(lost) or (bool(up) and len(up) < self._most_links_up_on_same_model())
         evidence = [f"down: {', '.join(sorted(down))}; up: {len(up)}"]
         if lost:
             evidence.append(f"up earlier in this boot: {', '.join(sorted(lost))}")
@@ -167,9 +167,9 @@ class GpuChecks:
             "interconnect_error", "link state", bool(lost or (down and up)), summary, evidence, severity
         )
 
-    def _most_links_up_on_a_twin(self) -> int:
-        twins = (self._sample.readings.get(gpu.id) for gpu in self._sample.gpus if gpu.name == self._gpu.name)
-        return max(sum(link.up for link in twin.links or ()) for twin in twins if twin)
+    def _most_links_up_on_same_model(self) -> int:
+        alike = (self._sample.readings.get(gpu.id) for gpu in self._sample.gpus if gpu.name == self._gpu.name)
+        return max(sum(link.up for link in each.links or ()) for each in alike if each)
 
     def _check_link_errors(self) -> None:
         links = [link for link in self._readings.links or () if link.errors]

@@ -3,21 +3,20 @@
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 
-from gpuwatchd.host.attributes import label, list_folder, parse_int, read_label, read_pairs
+from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.process.child import Child
 
 _POLL_SECONDS = 0.05
-_AMD_SUFFIX = "_fw_version"
 
 
-def read_firmware(sysroot: str, addresses: Sequence[str], timeout: float) -> dict[str, dict[str, str]]:
-    """By PCI address. A card that did not answer in time is left out."""
+def read_firmware(sysroot: str, vendors: Mapping[str, str], timeout: float) -> dict[str, dict[str, str]]:
+    """`vendors` and the result are by PCI address. A card that did not answer in time is left out."""
     found: dict[str, dict[str, str]] = {}
-    if not addresses:
+    if not vendors:
         return found
-    child = Child([sys.executable, "-m", __name__, sysroot.rstrip("/"), *addresses])
+    child = Child([sys.executable, "-m", __name__, sysroot.rstrip("/"), json.dumps(dict(vendors))])
     deadline = time.monotonic() + timeout
     lines: list[bytes] = []
     try:
@@ -31,17 +30,6 @@ def read_firmware(sysroot: str, addresses: Sequence[str], timeout: float) -> dic
     return found
 
 
-def _versions(sysroot: str, address: str) -> dict[str, str]:
-    folder = f"{sysroot}/sys/bus/pci/devices/{address}/fw_version"
-    amd = {name.removesuffix(_AMD_SUFFIX): read_label(f"{folder}/{name}") for name in list_folder(folder)}
-    # amdgpu lists every block that any of its cards has, with zero for those that this one lacks.
-    versions = {block: version for block, version in amd.items() if version and parse_int(version, 16)}
-    gsp = label(
-        read_pairs(f"{sysroot}/proc/driver/nvidia/gpus/{address}/information", ":").get("GPU Firmware")
-    )
-    return versions | ({"gsp": gsp} if gsp and gsp != "N/A" else {})
-
-
 if __name__ == "__main__":
-    for card in sys.argv[2:]:
-        print(json.dumps({card: _versions(sys.argv[1], card)}), flush=True)
+    for address, vendor in json.loads(sys.argv[2]).items():
+        print(json.dumps({address: vendor_named(vendor).firmware_versions(sys.argv[1], address)}), flush=True)

@@ -1,19 +1,12 @@
 """Joining what the bus and the vendor interfaces say into one list of GPUs."""
 
-import re
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from gpuwatchd.host.pci import PciFunction
+from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.model.gpu import Gpu, GpuState
-
-COMPUTE_DRIVERS = {"amd": "amdgpu", "nvidia": "nvidia"}
-# Ryzen graphics, from Carrizo to Strix Halo. The device ids serve when no driver is there to name the chip.
-_INTEGRATED_ARCHES = re.compile(r"gfx(801|810|90[29c]|103[3567]|1103|115[0-3])")
-_INTEGRATED_DEVICE_IDS = frozenset(
-    (0x1114, 0x13C0, 0x1506, 0x150E, 0x1586, 0x15BF, 0x15C8, 0x15D8, 0x15DD, 0x15E7, 0x1636)
-) | frozenset((0x1638, 0x163F, 0x164C, 0x164D, 0x164E, 0x1681, 0x1900, 0x1901, 0x9874, 0x98E4))
 
 
 def gpu_on_bus(function: PciFunction) -> Gpu:
@@ -49,7 +42,7 @@ def is_excluded(gpu: Gpu, exclude: Collection[str]) -> bool:
 
 
 def settle(gpus: Iterable[Gpu], known: Mapping[str, Gpu], exclude: Collection[str]) -> tuple[Gpu, ...]:
-    """Sort `gpus`, name those that cannot name themselves just now, and mark those that are not ours."""
+    """Sort `gpus`, fill in identities from `known`, and mark excluded and integrated ones unmanaged."""
     listed = [recall(gpu, known.get(gpu.id)) for gpu in sorted(gpus, key=listing_order)]
     beside_discrete = not all(map(_is_integrated, listed))
     settled: dict[str, Gpu] = {}
@@ -69,7 +62,7 @@ def _bus_state(function: PciFunction) -> tuple[GpuState, str]:
         return "unmanaged", "set aside for a virtual machine"
     if function.driver is None:
         return "no_driver", "it is on the PCI bus, but no kernel driver is bound to it"
-    if function.driver != COMPUTE_DRIVERS[function.vendor]:
+    if function.driver != vendor_named(function.vendor).driver:
         return "unmanaged", f"bound to {function.driver}"
     if function.suspended:
         return "suspended", "runtime-suspended"
@@ -77,7 +70,7 @@ def _bus_state(function: PciFunction) -> tuple[GpuState, str]:
 
 
 def recall(gpu: Gpu, before: Gpu | None) -> Gpu:
-    """A GPU that is asleep or without a driver cannot say who it is."""
+    """Fill in the identity of a GPU that is asleep or without a driver from an earlier sample."""
     if before is None or before.pci_device_id != gpu.pci_device_id:
         return gpu
     if has_generic_name(gpu):
@@ -96,9 +89,7 @@ def recall(gpu: Gpu, before: Gpu | None) -> Gpu:
 
 
 def _is_integrated(gpu: Gpu) -> bool:
-    return gpu.vendor == "amd" and (
-        bool(_INTEGRATED_ARCHES.fullmatch(gpu.arch or "")) or gpu.pci_device_id in _INTEGRATED_DEVICE_IDS
-    )
+    return vendor_named(gpu.vendor).is_integrated(gpu)
 
 
 def listing_order(gpu: Gpu) -> tuple[str, int, str]:

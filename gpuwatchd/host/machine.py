@@ -5,6 +5,7 @@ import os
 import re
 
 from gpuwatchd.host.attributes import list_folder, read_label, read_text
+from gpuwatchd.host.vendors import all_vendors
 
 _BOOT_ID = "/proc/sys/kernel/random/boot_id"
 
@@ -15,7 +16,10 @@ def boot_id(sysroot: str) -> str | None:
 
 
 def gpu_device_files(sysroot: str) -> list[str]:
-    return [name for name in list_folder(f"{sysroot}/dev") if re.fullmatch(r"kfd|nvidia\d+", name)]
+    """The paths under /dev that exist only on a machine with a GPU."""
+    signs = [vendor.nodes.gpu_sign for vendor in all_vendors() if vendor.nodes.gpu_sign]
+    paths = (f"/dev/{name}" for name in list_folder(f"{sysroot}/dev"))
+    return [path for path in paths if any(re.fullmatch(sign, path) for sign in signs)]
 
 
 def kernel_release(sysroot: str) -> str:

@@ -12,9 +12,8 @@ from gpuwatchd.host import machine
 from gpuwatchd.host.inventory import gpu_on_bus, in_state, settle
 from gpuwatchd.host.pci import Bus, BusScanner, pci_paths
 from gpuwatchd.host.protocol import ACTIVITY_SECONDS, SURVEY_TIMEOUTS, ActivityRequest, Survey, SurveyRequest
-from gpuwatchd.host.sampler_process import SamplerError, SamplerGone, SamplerProcess
-from gpuwatchd.host.sampler_slot import SamplerSlot
-from gpuwatchd.host.smi_supplement import SmiSupplement
+from gpuwatchd.host.sampler_process import SamplerError, SamplerGone, SamplerProcess, SamplerSlot
+from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
@@ -24,7 +23,7 @@ from gpuwatchd.process.survivors import Survivor
 _START_SECONDS = 10.0
 _COLD_ACTIVITY_SECONDS = 3.0
 _TRANSIT_SECONDS = 0.1
-_LONGEST_PATIENCE_SECONDS = 3600.0
+_LONGEST_RESTART_WAIT_SECONDS = 3600.0
 
 
 class HostMonitor:
@@ -36,14 +35,14 @@ class HostMonitor:
         self._exclude = frozenset(name.lower() for name in exclude)
         self._slot = SamplerSlot(self._sysroot)
         self._scanner = BusScanner(self._sysroot)
-        self._smi = SmiSupplement(float(settings.timeout)) if settings.pyrsmi else None
+        self._supplements = [each for vendor in all_vendors() if (each := vendor.supplement(settings))]
         self._sampling = threading.Lock()
         self._bus = Bus()
         self._known: dict[str, Gpu] | None = None
         self._undelivered: list[XidEvent] = []
         self._last_success: dict[str, float] = {}
         self._stuck_since: float | None = None
-        self._patience = 2.0 * settings.timeout
+        self._restart_wait = 2.0 * settings.timeout
 
     def sample(self) -> HostSample:
         epoch = self._slot.epoch
@@ -102,7 +101,7 @@ class HostMonitor:
         return HostSample(
             taken=taken,
             gpus=gpus,
-            gpu_signs=(*survey.gpu_signs, *(f"/dev/{name} exists" for name in files)),
+            gpu_signs=(*survey.gpu_signs, *(f"{path} exists" for path in files)),
             lost_without_address=tuple(survey.lost_without_address),
             boot_id=machine.boot_id(self._sysroot),
             uptime_seconds=machine.uptime_seconds(self._sysroot),
@@ -126,13 +125,13 @@ class HostMonitor:
             if not sampler.has_answered:
                 raise
             survey = Survey(outdated=True)
-        if survey.outdated or self._has_outstayed(survey):
+        if survey.outdated or self._is_restart_due(survey):
             self._undelivered += survey.xid_events
             self._slot.retire(sampler)
             sampler = self._slot.get(epoch)
             survey = self._ask(sampler, request)
-        if self._smi:
-            self._smi.add_to(survey, sampler)
+        for supplement in self._supplements:
+            supplement.add_to(survey, sampler)
         return survey
 
     def _ask(self, sampler: SamplerProcess, request: SurveyRequest) -> Survey:
@@ -143,16 +142,19 @@ class HostMonitor:
             self._slot.retire(sampler)
             raise
 
-    def _has_outstayed(self, survey: Survey) -> bool:
+    def _is_restart_due(self, survey: Survey) -> bool:
         """Whether to try a new sampler on a hung GPU. Each try that does not help doubles the wait."""
         now = time.monotonic()
         if not survey.stuck_but_killable:
-            self._stuck_since, self._patience = None, 2.0 * self._settings.timeout
+            self._stuck_since, self._restart_wait = None, 2.0 * self._settings.timeout
             return False
         self._stuck_since = self._stuck_since or now
-        if now - self._stuck_since < self._patience:
+        if now - self._stuck_since < self._restart_wait:
             return False
-        self._stuck_since, self._patience = None, min(2 * self._patience, _LONGEST_PATIENCE_SECONDS)
+        self._stuck_since, self._restart_wait = (
+            None,
+            min(2 * self._restart_wait, _LONGEST_RESTART_WAIT_SECONDS),
+        )
         return True
 
     def _without_sampler(self, bus: Bus, known: dict[str, Gpu], failure: str) -> Survey:

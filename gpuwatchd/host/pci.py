@@ -6,11 +6,10 @@ import re
 from msgspec import Struct
 
 from gpuwatchd.host.attributes import label, list_folder, parse_int, read_int, read_pairs, read_text
+from gpuwatchd.host.vendors import all_vendors, compute_drivers
 from gpuwatchd.model.gpu import Vendor
 
 ADDRESS = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-AMD_VENDOR_ID = 0x1002
-_VENDORS: dict[int | None, Vendor] = {AMD_VENDOR_ID: "amd", 0x10DE: "nvidia"}
 # Display controllers and processing accelerators, which leaves out a card's audio function and NVSwitches.
 _GPU_CLASSES = (0x03, 0x12)
 
@@ -47,6 +46,7 @@ class Bus(Struct, frozen=True, kw_only=True):
 class BusScanner:
     def __init__(self, sysroot: str) -> None:
         self._sys = f"{sysroot}/sys"
+        self._vendors: dict[int | None, Vendor] = {vendor.pci_id: vendor.name for vendor in all_vendors()}
         self._addresses: list[str] = []
         # A server has hundreds of functions, which need reading only when the list changes.
         self._not_gpus: set[str] = set()
@@ -71,7 +71,7 @@ class BusScanner:
 
     def _read(self, folder: str, path: str) -> PciFunction | None:
         vendor_id, class_code = read_int(f"{folder}/vendor", 16), read_int(f"{folder}/class", 16)
-        if vendor_id is not None and class_code is not None and not _is_gpu(vendor_id, class_code):
+        if vendor_id is not None and class_code is not None and not self._is_gpu(vendor_id, class_code):
             self._not_gpus.add(folder)
             return None
         address, driver = os.path.basename(path), _link_name(f"{path}/driver")
@@ -85,13 +85,13 @@ class BusScanner:
             class_code = class_code or parse_int(event.get("PCI_CLASS"), 16)
             driver = driver or event.get("DRIVER")
             address = event.get("PCI_SLOT_NAME", os.path.basename(folder)).lower()
-        if class_code is None and driver in ("amdgpu", "nvidia"):
+        if class_code is None and driver in compute_drivers():
             class_code = _GPU_CLASSES[0] << 16
-        if not _is_gpu(vendor_id, class_code) or not ADDRESS.fullmatch(address):
+        if not self._is_gpu(vendor_id, class_code) or not ADDRESS.fullmatch(address):
             return None
         return PciFunction(
             address=address,
-            vendor=_VENDORS[vendor_id],
+            vendor=self._vendors[vendor_id],
             path=path,
             device_id=device_id,
             revision=read_int(f"{path}/revision", 16),
@@ -100,13 +100,16 @@ class BusScanner:
             suspended=is_suspended(path),
         )
 
+    def _is_gpu(self, vendor_id: int | None, class_code: int | None) -> bool:
+        return vendor_id in self._vendors and class_code is not None and class_code >> 16 in _GPU_CLASSES
+
 
 def is_suspended(path: str) -> bool:
     return read_text(f"{path}/power/runtime_status") in ("suspended", "suspending")
 
 
 def pci_paths(bus: Bus) -> dict[str, str]:
-    """Leaves out a bridge that several GPUs share, whose errors are no one GPU's."""
+    """Maps the address of each GPU, and of each bridge that leads to it alone, to the GPU's."""
     below: dict[str, list[str]] = {}
     for function in bus.gpus:
         for address in (function.address, *map(os.path.basename, function.bridges)):
@@ -116,10 +119,6 @@ def pci_paths(bus: Bus) -> dict[str, str]:
 
 def format_address(domain: int, bus: int, device: int, function: int) -> str:
     return f"{domain:04x}:{bus:02x}:{device:02x}.{function:x}"
-
-
-def _is_gpu(vendor_id: int | None, class_code: int | None) -> bool:
-    return vendor_id in _VENDORS and class_code is not None and class_code >> 16 in _GPU_CLASSES
 
 
 def _is_for_guests(path: str) -> bool:

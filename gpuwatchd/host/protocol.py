@@ -1,9 +1,13 @@
-"""What the daemon and its sampler say to each other, as one JSON object a line."""
+"""What the daemon and its sampler say to each other, as one JSON object a line, and who answers."""
+
+from abc import abstractmethod
+from typing import Protocol
 
 from msgspec import Struct
 
 from gpuwatchd.host.pci import Bus, PciFunction
-from gpuwatchd.model.activity import GpuProcess
+from gpuwatchd.host.sampler.calls import Calls
+from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
@@ -43,6 +47,7 @@ class ActivityRequest(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class SmiRequest(Struct, frozen=True, kw_only=True, tag=True):
+    vendor: str
     # By PCI address, the fields of Readings that sysfs did not give.
     missing: dict[str, tuple[str, ...]]
     # Opening the library wakes every GPU.
@@ -66,3 +71,32 @@ Request = SurveyRequest | ActivityRequest | SmiRequest
 class Question(Struct, frozen=True):
     number: int
     request: Request
+
+
+class Source(Protocol):
+    """The sampler's reader of one vendor's GPUs. Subclass it to inherit the defaults."""
+
+    # Whatever may block in the driver goes through these, so that the sampler can report a stuck call.
+    calls: Calls
+    # Whether `survey` returns within SURVEY_TIMEOUTS by itself. If not, the sampler gives it a deadline.
+    keeps_own_deadlines: bool = False
+
+    @abstractmethod
+    def survey(self, request: SurveyRequest) -> Survey:
+        """List and read this vendor's GPUs. A card that it leaves out is described from the bus alone."""
+
+    @abstractmethod
+    def activity(self, request: ActivityRequest) -> Activity:
+        """Who uses one GPU now. The sampler gives it a deadline."""
+
+    def is_outdated(self, gpus: list[Gpu]) -> bool:
+        """Whether only a new sampler would read `gpus`, the result of the latest survey, correctly."""
+        return False
+
+    def read_supplement(self, request: SmiRequest) -> SmiAnswer:
+        """Answer the vendor's `Supplement`, within the request's timeout."""
+        return SmiAnswer()
+
+    def close(self, timeout: float) -> None:
+        """Release the driver, as the sampler exits."""
+        return

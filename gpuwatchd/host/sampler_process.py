@@ -1,4 +1,4 @@
-"""One sampler child, which any thread may ask."""
+"""The daemon's end of the sampler: starting the child, asking it and replacing it."""
 
 import contextlib
 import itertools
@@ -22,6 +22,8 @@ _BOOTSTRAP = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; 
 _MODULE = "gpuwatchd.host.sampler.server"
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _POLL_SECONDS = 0.02
+# Keeps callers that ask many times a second from restarting a crashing sampler as often.
+_SHORTEST_LIFE_SECONDS = 2.0
 
 T = TypeVar("T")
 
@@ -100,7 +102,7 @@ class SamplerProcess:
             if self._stopping:
                 self._fail("the sampler was stopped")
             self._survivors = child.stop()
-            self._fail(_last_words(child))
+            self._fail(_describe_exit(child))
 
     def _feed(self, child: Child) -> bool:
         with self._changed:
@@ -125,6 +127,47 @@ class SamplerProcess:
                 mailbox.put(None)
 
 
+class SamplerSlot:
+    def __init__(self, sysroot: str) -> None:
+        self._sysroot = sysroot
+        self._lock = threading.Lock()
+        self._sampler: SamplerProcess | None = None
+        # Counts calls of `close`. Work begun before one must not start a sampler after it.
+        self.epoch = 0
+        self.inherited: list[Survivor] = []
+
+    def get(self, epoch: int, *, hurried: bool = False) -> SamplerProcess:
+        """The running sampler, or a new one. A hurried caller does not wait while one is being stopped."""
+        if not self._lock.acquire(timeout=0.05 if hurried else -1):
+            raise SamplerError("the sampler is being replaced")
+        try:
+            if epoch != self.epoch:
+                raise SamplerError("the sampler was stopped")
+            old = self._sampler
+            if old and not old.failure:
+                return old
+            if old and hurried and time.monotonic() - old.started < _SHORTEST_LIFE_SECONDS:
+                raise SamplerError(old.failure)
+            if survivors := (old and old.stop()) or [each for each in self.inherited if each.alive()]:
+                raise SamplerError(f"the last sampler (PID {survivors[0].pid}) is stuck and cannot be killed")
+            self._sampler = SamplerProcess(self._sysroot)
+            return self._sampler
+        finally:
+            self._lock.release()
+
+    def retire(self, sampler: SamplerProcess) -> None:
+        with self._lock:
+            sampler.stop()
+
+    def close(self) -> list[Survivor]:
+        with self._lock:
+            self.epoch += 1
+            survivors = self._sampler.stop() if self._sampler else []
+            if not survivors:
+                self._sampler = None
+            return survivors
+
+
 def _collect(mailbox: queue.SimpleQueue[T], deadline: float) -> T:
     while True:
         try:
@@ -135,7 +178,7 @@ def _collect(mailbox: queue.SimpleQueue[T], deadline: float) -> T:
                 raise
 
 
-def _last_words(child: Child) -> str:
+def _describe_exit(child: Child) -> str:
     status = child.returncode or 0
     ending = f"died ({signal.strsignal(-status)})" if status < 0 else f"exited with status {status}"
     last_line = printable(child.output.text().strip().rpartition("\n")[2], 200)

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from gpuwatchd.model.gpu import Vendor
 
+# Stored and exported spellings. Any other vendor's runtime goes by the vendor's own name.
+_RUNTIME_NAMES = {"amd": "rocm", "nvidia": "cuda"}
+
 
 class Environment(Struct, frozen=True, kw_only=True):
     name: str
@@ -34,7 +37,7 @@ class Software(Struct, frozen=True, kw_only=True):
     def runtime(self) -> str:
         if self.vendor == "cpu":
             return "cpu"
-        return f"{'rocm' if self.vendor == 'amd' else 'cuda'} {self.runtime_version}"
+        return f"{_RUNTIME_NAMES.get(self.vendor, self.vendor)} {self.runtime_version}"
 
 
 class OpenedDevice(Struct, frozen=True, kw_only=True):

@@ -1,10 +1,11 @@
 """A GPU's identity and whether work can be sent to it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
-Vendor = Literal["amd", "nvidia", "cpu"]
+# The name of a vendor's folder in `host`, such as "amd"; or "cpu".
+Vendor = Annotated[str, Meta(pattern=r"\A[a-z][a-z0-9_]{0,31}\Z")]
 
 GpuState = Literal[
     "ready",
@@ -39,14 +40,15 @@ class Gpu(Struct, frozen=True, kw_only=True):
     vbios: str | None = None
     # The id of the card that this is a partition or MIG instance of.
     parent: str | None = None
-    # The value of CUDA_VISIBLE_DEVICES (NVIDIA) or ROCR_VISIBLE_DEVICES (AMD) that selects this GPU alone.
+    # The value of CUDA_VISIBLE_DEVICES, or of its vendor's counterpart, that selects this GPU alone.
     selector: str | None = None
     pci_device_id: int | None = None
     pci_revision: int | None = None
     # False when only a vendor interface shows it, as in a sandbox with no PCI bus to read.
     on_bus: bool = False
-    # AMD only: the device file under /dev/dri, such as renderD128, and KFD's number for the GPU.
+    # Its file under /dev/dri, such as renderD128, if jobs need one.
     render_node: str | None = None
+    # AMD only: KFD's number for the GPU.
     kfd_id: int | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""One look at the machine."""
+"""One sample of the machine."""
 
 from msgspec import Struct
 
@@ -10,7 +10,7 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 class HostSample(Struct, frozen=True, kw_only=True):
     # Unix time.
     taken: float
-    # Every AMD or NVIDIA GPU that the bus or a vendor interface shows, unmanaged ones included, by id.
+    # Every GPU that the bus or a vendor interface shows, unmanaged ones included, by id.
     gpus: tuple[Gpu, ...] = ()
     # Why there may be GPUs although none is listed, such as a loaded driver that does not answer.
     gpu_signs: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""A GPU's sensors and counters, in one schema for both vendors. What was not read is None or left out."""
+"""A GPU's sensors and counters, in one schema for all vendors. What was not read is None or left out."""
 
 from typing import Literal
 

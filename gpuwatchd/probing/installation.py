@@ -7,11 +7,13 @@ import os
 import shutil
 from collections.abc import Iterator
 
+from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.model.environment import Environment, Software
 
 CHANGED = "the environment's files changed meanwhile"
-# What probes load. Installing anything else must not cost a round, nor excuse a failure.
-_PACKAGES = ("torch", "pytorch", "nvidia", "cuda", "rocm", "_rocm", "triton", "transformers", "numpy")
+# What probes load, with each vendor's own. Installing anything else must neither cancel a round nor hide a
+# failure.
+_PACKAGES = ("torch", "pytorch", "triton", "transformers", "numpy")
 
 
 def installation_stamp(environment: Environment) -> str:
@@ -26,8 +28,9 @@ def installation_stamp(environment: Environment) -> str:
         for layout in ("lib/python3*/site-packages", "lib/python3*/dist-packages"):
             roots += glob.glob(f"{prefix}/{layout}")
             roots += glob.glob(f"{prefix}/local/{layout}")
+    packages = (*_PACKAGES, *(prefix for vendor in all_vendors() for prefix in vendor.package_prefixes))
     for root in roots:
-        facts += (_fact(path) for path in _entries(root) if os.path.basename(path).startswith(_PACKAGES))
+        facts += (_fact(path) for path in _entries(root) if os.path.basename(path).startswith(packages))
         facts += (_fact(path) for folder in ("torch", "torch/lib") for path in _entries(f"{root}/{folder}"))
     return hashlib.sha256(os.fsencode("\n".join(sorted(facts)))).hexdigest()[:16]
 

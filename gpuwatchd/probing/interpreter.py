@@ -7,12 +7,13 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuwatchd.host.vendors import variable_prefixes
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 
-# All that a worker running as another user inherits: root's variables may hold secrets.
+# With the vendors' own, all that a worker running as another user inherits: root's may hold secrets.
 _SHARED_NAMES = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "MODULEPATH")
-_SHARED_PREFIXES = ("LC_", "CUDA_", "NVIDIA_", "HIP_", "HSA_", "ROC", "MIOPEN_", "TORCH", "PYTORCH_", "OMP_")
+_SHARED_PREFIXES = ("LC_", "TORCH", "PYTORCH_", "OMP_")
 _MAX_LINKS = 40
 
 
@@ -59,7 +60,7 @@ def process_variables(environment: Environment) -> dict[str, str]:
         variables = {
             name: value
             for name, value in variables.items()
-            if name in _SHARED_NAMES or name.startswith(_SHARED_PREFIXES)
+            if name in _SHARED_NAMES or name.startswith(_SHARED_PREFIXES + variable_prefixes())
         }
         variables.update(HOME=pwd.getpwnam(user).pw_dir, USER=user, LOGNAME=user)
     return variables | environment.variables

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.model.environment import OpenedDevice, Software
 from gpuwatchd.model.results import Mismatch
 
@@ -102,5 +103,7 @@ def decode(body: bytes) -> Message | None:
     try:
         message: Message = _DECODER.decode(body)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    if isinstance(message, Facts) and message.facts.vendor not in ("cpu", *(v.name for v in all_vendors())):
         return None
     return message

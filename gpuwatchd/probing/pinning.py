@@ -2,26 +2,30 @@
 
 from typing import Any
 
+import msgspec
+
+from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.gpu import Gpu
 
 
 def visibility_variables(gpu: Gpu, *peers: Gpu) -> dict[str, str | None]:
     """The variables to set before torch is imported. None removes one."""
+    if gpu.vendor == "cpu":
+        return {}
     selectors = gpu.selector and ",".join(each.selector or "" for each in (gpu, *peers))
-    ordinals = ",".join(map(str, range(1 + len(peers))))
-    if gpu.vendor == "amd":
-        # ROCr filters first and HIP then indexes what is left. torch 2.4 and 2.5 read only HIP's variable.
-        return {
-            "ROCR_VISIBLE_DEVICES": selectors,
-            "HIP_VISIBLE_DEVICES": ordinals,
-            "CUDA_VISIBLE_DEVICES": ordinals,
-            "GPU_DEVICE_ORDINAL": None,
-            # A GPU core dump is as large as the card's memory in use.
-            "HSA_DISABLE_COREDUMP_ON_EXCEPTION": "1",
+    return vendor_named(gpu.vendor).pinning_variables(selectors, 1 + len(peers))
+
+
+def vendor_descriptions() -> dict[str, dict[str, Any]]:
+    """What a worker, which cannot import the vendors' folders, needs to know of each."""
+    return {
+        vendor.name: {
+            **msgspec.structs.asdict(vendor.torch),
+            "node_patterns": vendor.nodes.patterns,
+            "visibility_variables": vendor.visibility.variables,
         }
-    if gpu.vendor == "nvidia":
-        return {"CUDA_VISIBLE_DEVICES": selectors}
-    return {}
+        for vendor in all_vendors()
+    }
 
 
 def target(gpu: Gpu, *peers: Gpu) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from gpuwatchd.probing import messages
 from gpuwatchd.probing.installation import CHANGED, installation_stamp
 from gpuwatchd.probing.interpreter import check_startable, process_variables, switch_to
 from gpuwatchd.probing.payload import BOOTSTRAP, payload
-from gpuwatchd.probing.pinning import target, visibility_variables
+from gpuwatchd.probing.pinning import target, vendor_descriptions, visibility_variables
 from gpuwatchd.process.child import Child
 from gpuwatchd.process.survivors import Survivor, kill_tagged
 from gpuwatchd.worker.cases import Case
@@ -105,6 +105,7 @@ def run_worker(
             "tag": tag,
             "variables": variables,
             "target": {**target(gpu, *peers), "free_bytes": free_bytes},
+            "vendors": vendor_descriptions(),
             "seed": seed,
         }
         child.send(payload({**request, "options": options, "cases": [asdict(case) for case in cases]}))

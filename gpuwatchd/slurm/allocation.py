@@ -9,15 +9,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuwatchd.host.attributes import read_pairs
+from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.slurm.gres import gpu_files
 
-_VISIBILITY = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-
 
 def has_gpus(variables: Mapping[str, str]) -> bool:
-    return any(variables.get(name) for name in ("SLURM_JOB_GPUS", *_VISIBILITY))
+    return bool(variables.get("SLURM_JOB_GPUS")) or any(_visibility_values(variables))
 
 
 def job_gpus(gpus: Sequence[Gpu], variables: Mapping[str, str], sysroot: Path) -> list[Gpu] | None:
@@ -26,9 +24,13 @@ def job_gpus(gpus: Sequence[Gpu], variables: Mapping[str, str], sysroot: Path) -
     return [gpu for gpu in gpus if gpu.id in named or gpu.parent in named] or None
 
 
+def _visibility_values(variables: Mapping[str, str]) -> list[str]:
+    return [variables.get(vendor.visibility.variable, "") for vendor in all_vendors()]
+
+
 def _by_uuid(gpus: Sequence[Gpu], variables: Mapping[str, str]) -> set[str]:
     """Slurm names MIG instances so, and any GPU if it is told to."""
-    names = {word.lower() for name in _VISIBILITY for word in variables.get(name, "").split(",") if word}
+    names = {word.lower() for value in _visibility_values(variables) for word in value.split(",") if word}
     known = {gpu.uuid.lower(): gpu for gpu in gpus if gpu.uuid}
     if not names <= known.keys():
         return set()
@@ -65,7 +67,4 @@ def _alike_and_working(gpus: Sequence[Gpu]) -> bool:
 
 
 def _device_file(gpu: Gpu, sysroot: Path) -> str | None:
-    if gpu.vendor != "nvidia":
-        return gpu.render_node
-    minor = read_pairs(f"{sysroot}/proc/driver/nvidia/gpus/{gpu.id}/information", ":").get("Device Minor")
-    return f"nvidia{minor}" if minor else None
+    return None if gpu.vendor == "cpu" else vendor_named(gpu.vendor).gres_file(str(sysroot), gpu)

@@ -19,7 +19,7 @@ from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.installation import versions_of
 
 # These come and go with the load or a fault, so they are recorded, but are no change of stack by themselves.
-_RESTLESS = ("pcie_width", "links_up")
+_VOLATILE = ("pcie_width", "links_up")
 _FROM_THE_DRIVER = "cuda_driver"
 _SECRET_NAME = r"(?i:[\w-]*(?:key|token|secret|pass|cred|auth)[\w-]*)"
 # Any variable may hold one. Those that matter to a GPU are reported by the worker.
@@ -36,17 +36,17 @@ class StackReader:
         self._firmware: dict[tuple[str, str | None, str | None], dict[str, str]] = {}
 
     def host(self, sample: HostSample) -> Stack:
-        amd = any(gpu.vendor == "amd" and gpu.state != "unmanaged" for gpu in sample.gpus)
+        vendors = {gpu.vendor for gpu in sample.gpus if gpu.state != "unmanaged"}
         read = _present({"kernel": sample.kernel_release, _FROM_THE_DRIVER: sample.cuda_version})
-        return read | read_installed(self._sysroot, amd=amd)
+        return read | read_installed(self._sysroot, vendors)
 
     def gpus(self, gpus: Sequence[Gpu], sample: HostSample) -> list[SnapshotGpu]:
         keys = {gpu.id: (gpu.pci_address, sample.boot_id, gpu.driver) for gpu in gpus}
-        awake = (keys[gpu.id] for gpu in gpus if gpu.state == "ready" and gpu.vendor != "cpu")
-        unread = [key for key in awake if key not in self._firmware]
-        found = read_firmware(self._sysroot, list(dict.fromkeys(key[0] for key in unread)), self._timeout)
+        awake = (gpu for gpu in gpus if gpu.state == "ready" and gpu.vendor != "cpu")
+        unread = [gpu for gpu in awake if keys[gpu.id] not in self._firmware]
+        found = read_firmware(self._sysroot, {gpu.pci_address: gpu.vendor for gpu in unread}, self._timeout)
         # A card that did not answer is not asked again, so that no second child piles up on it.
-        self._firmware |= {key: found.get(key[0], {}) for key in unread}
+        self._firmware |= {keys[gpu.id]: found.get(gpu.pci_address, {}) for gpu in unread}
         return [_describe_gpu(gpu, sample, self._firmware.get(keys[gpu.id], {})) for gpu in gpus]
 
 
@@ -84,7 +84,7 @@ def host_digest(host: Stack) -> str:
 def driver_readings(host: Stack, gpu: Stack) -> Stack:
     """The steady part of what a driver tells, any of which is missing while a GPU sleeps or fails."""
     told = gpu | {key: value for key, value in host.items() if key == _FROM_THE_DRIVER}
-    return {key: value for key, value in told.items() if key not in _RESTLESS}
+    return {key: value for key, value in told.items() if key not in _VOLATILE}
 
 
 def _without_secrets(argv: Sequence[str]) -> str:

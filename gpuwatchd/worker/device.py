@@ -15,7 +15,6 @@ from .formats import FORMATS
 from .identity import confirm_identity
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-_BUILDS = {"cpu": "CPU-only", "amd": "ROCm", "nvidia": "CUDA"}
 _FIRST_CAPABILITY_WITH_BF16 = 8
 _FIRST_RDNA = 10
 # Far above what a few hundred additions lose in fp32, and far below the gap between two integers.
@@ -36,15 +35,19 @@ class Device:
         confirmed: bool = True,
         addresses: Sequence[str] = (),
         free_before: int | None = None,
+        device_type: str = "cuda",
     ) -> None:
         self.is_gpu = vendor != "cpu"
-        self.handle = torch.device("cuda:0" if self.is_gpu else "cpu")
+        self.handle = torch.device(f"{device_type}:0" if self.is_gpu else "cpu")
+        # torch.cuda, or its counterpart for this vendor's GPUs.
+        self.module: Any = getattr(torch, device_type)
         # The bytes that were free before this process opened the GPU, if the driver told.
         self.free_before = free_before
         # The sum of all timed spans, and of the comparisons that ran on the device.
         self.busy_seconds = 0.0
         self.is_timing = False
         self.addresses = list(addresses)
+        self._device_type = device_type
         self._vendor = vendor
         self._properties = properties
         self._confirmed = confirmed
@@ -54,7 +57,9 @@ class Device:
     def arch(self) -> str | None:
         if self._vendor == "nvidia":
             return f"sm_{self._properties.major}{self._properties.minor}"
-        return getattr(self._properties, "gcnArchName", "").partition(":")[0] or None
+        if self._vendor == "amd":
+            return getattr(self._properties, "gcnArchName", "").partition(":")[0] or None
+        return None
 
     def describe(self) -> dict[str, Any]:
         name = self._properties.name if self.is_gpu else "cpu"
@@ -94,27 +99,30 @@ class Device:
 
     def synchronize(self, places: Sequence[torch.device] = ()) -> None:
         for place in places or [self.handle]:
-            if place.type == "cuda":
-                torch.cuda.synchronize(place)
+            if place.type == self._device_type:
+                self.module.synchronize(place)
 
     def reset_peak_memory(self) -> None:
         if self.is_gpu:
-            torch.cuda.reset_peak_memory_stats(0)
+            self.module.reset_peak_memory_stats(0)
 
     def peak_memory_bytes(self) -> int | None:
-        return torch.cuda.max_memory_allocated(0) if self.is_gpu else None
+        return self.module.max_memory_allocated(0) if self.is_gpu else None
 
     def release_memory(self) -> None:
         """Hand torch's cached blocks back to the driver, so that one case's do not add to the next one's."""
         if self.is_gpu:
             # A model's modules refer to each other.
             gc.collect()
-            torch.cuda.empty_cache()
+            self.module.empty_cache()
 
     def release_cache(self) -> None:
         """The same, only if it frees much, and without the slow search for cycles."""
-        if self.is_gpu and torch.cuda.memory_reserved(0) - torch.cuda.memory_allocated(0) > _CACHE_KEPT_BYTES:
-            torch.cuda.empty_cache()
+        if (
+            self.is_gpu
+            and self.module.memory_reserved(0) - self.module.memory_allocated(0) > _CACHE_KEPT_BYTES
+        ):
+            self.module.empty_cache()
 
     def poison(self, shape: tuple[int, ...], dtype: torch.dtype, count: int = 1) -> None:
         """Leave NaN in the allocator's next blocks, to expose output that is never written."""
@@ -168,30 +176,38 @@ class Device:
         return {1 + 2.0**-9: "tf32", 1.0: "bf16"}.get(kept, "fp32")
 
 
-def open_device(target: dict[str, Any]) -> Device:
-    vendor = target["vendor"]
+def open_device(target: dict[str, Any], vendors: dict[str, Any]) -> Device:
+    """Open the request's `target`, in the way that its entry in `vendors` describes."""
+    vendor, built_for = target["vendor"], build_vendor(vendors)
     if vendor == "cpu":
         return Device()
-    if build_vendor() != vendor:
-        build, needed = _BUILDS[build_vendor()], _BUILDS[vendor]
+    backend = vendors[vendor]
+    if built_for != vendor:
+        build, needed = "CPU-only" if built_for == "cpu" else vendors[built_for]["name"], backend["name"]
         message = f"torch {torch.__version__} is a {build} build, and this GPU needs a {needed} build"
         raise DeviceError("wrong_torch_build", message)
+    device_type = backend["device_type"]
+    module = getattr(torch, device_type)
     # is_available() would swallow the error that says what is wrong.
-    torch.cuda.init()
-    count = _runtime_device_count()
+    module.init()
+    count = _runtime_device_count(device_type)
     targets = [target, *target.get("peers", ())]
     if count != len(targets):
         pinned = f"{len(targets)} GPUs" if len(targets) > 1 else "one GPU"
         raise DeviceError("no_visible_device", f"the worker was pinned to {pinned}, but torch sees {count}")
-    properties = [torch.cuda.get_device_properties(index) for index in range(count)]
-    confirmed = [confirm_identity(*pair) for pair in zip(properties, targets)]
+    properties = [module.get_device_properties(index) for index in range(count)]
+    confirmed = [
+        confirm_identity(found, wanted, backend["uuid_is_ascii"])
+        for found, wanted in zip(properties, targets)
+    ]
     addresses = [each["pci_address"] for each in targets]
-    return Device(vendor, properties[0], all(confirmed), addresses, target.get("free_bytes"))
+    return Device(vendor, properties[0], all(confirmed), addresses, target.get("free_bytes"), device_type)
 
 
-def _runtime_device_count() -> int:
-    count: int = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)()
-    if torch.cuda.device_count() != count:
+def _runtime_device_count(device_type: str) -> int:
+    module = getattr(torch, device_type)
+    count: int = getattr(torch._C, f"_{device_type}_getDeviceCount", module.device_count)()
+    if module.device_count() != count:
         # torch 1.13 misreads a UUID in the mask and would refuse device 0.
-        torch.cuda.device_count = lambda: count
+        module.device_count = lambda: count
     return count

@@ -13,27 +13,32 @@ import torch
 from .components import components
 
 
-def build_vendor() -> str:
-    if getattr(torch.version, "hip", None):
-        return "amd"
-    return "nvidia" if torch.version.cuda else "cpu"
+def build_vendor(vendors: dict[str, Any]) -> str:
+    """Which of the request's `vendors` this torch is built for, or "cpu"."""
+    found = [name for name in vendors if _runtime_version(vendors[name])]
+    # A runtime that imitates CUDA may set torch.version.cuda beside its own attribute.
+    return min(found, key=lambda name: vendors[name]["version_attribute"] == "cuda", default="cpu")
 
 
 def torch_release() -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"\d+", torch.__version__)[:2])
 
 
-def software_facts() -> dict[str, Any]:
-    vendor = build_vendor()
+def software_facts(vendors: dict[str, Any]) -> dict[str, Any]:
+    vendor = build_vendor(vendors)
     return {
         "executable": sys.executable,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "vendor": vendor,
-        "runtime_version": torch.version.hip if vendor == "amd" else torch.version.cuda,
+        "runtime_version": None if vendor == "cpu" else _runtime_version(vendors[vendor]),
         "transformers": _installed_version("transformers"),
         "components": components(),
     }
+
+
+def _runtime_version(vendor: dict[str, Any]) -> str | None:
+    return getattr(torch.version, vendor["version_attribute"], None)
 
 
 def _installed_version(distribution: str) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 from .errors import DeviceError
 
 
-def confirm_identity(properties: Any, target: dict[str, Any]) -> bool:
+def confirm_identity(properties: Any, target: dict[str, Any], uuid_is_ascii: bool) -> bool:
     """Return whether torch can prove the identity (from 2.5 on); raise if it proves another GPU."""
     comparisons = []
     if getattr(properties, "pci_bus_id", None) is not None:
@@ -16,7 +16,7 @@ def confirm_identity(properties: Any, target: dict[str, Any]) -> bool:
         # torch does not tell the function, so only the slot is compared.
         slot = f"{domain:04x}:{properties.pci_bus_id:02x}:{device:02x}"
         comparisons.append((slot, [target["pci_address"].rpartition(".")[0]]))
-    uuid = _reported_uuid(properties, target["vendor"])
+    uuid = _reported_uuid(properties, uuid_is_ascii)
     if uuid and target["uuids"]:
         comparisons.append((uuid, [_bare(expected) for expected in target["uuids"]]))
     for found, expected in comparisons:
@@ -26,9 +26,9 @@ def confirm_identity(properties: Any, target: dict[str, Any]) -> bool:
     return bool(comparisons)
 
 
-def _reported_uuid(properties: Any, vendor: str) -> str | None:
+def _reported_uuid(properties: Any, is_ascii: bool) -> str | None:
     uuid = _bare(str(getattr(properties, "uuid", None) or ""))
-    if vendor != "amd":
+    if not is_ascii:
         return uuid if uuid.strip("0") else None
     # ROCm fills the 16 bytes with the ASCII hex digits of unique_id, or with other text if the card has none.
     with contextlib.suppress(ValueError):

@@ -52,14 +52,14 @@ def _start(request: dict[str, Any], channel: Channel) -> Device | None:
     from .device import open_device
     from .facts import software_facts
 
-    channel.send("facts", facts=software_facts())
+    channel.send("facts", facts=software_facts(request["vendors"]))
     if request["options"] is not None:
         from .inspection import inspect
 
-        channel.send("inspected", facts=inspect(request["options"]))
+        channel.send("inspected", facts=inspect(request["options"], request["vendors"]))
     if request["task"] == "inspect":
         return None
-    device = open_device(request["target"])
+    device = open_device(request["target"], request["vendors"])
     if device.is_gpu:
         # Creates the context, so that the daemon knows when the driver starts to list this process.
         device.still_works()

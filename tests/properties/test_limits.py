@@ -15,8 +15,8 @@ from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.host.amd.ras import RasReader
 from gpuwatchd.host.attributes import read_label, read_text
 from gpuwatchd.host.job_logs import JobLogs, Positions
+from gpuwatchd.host.paths import read_host_text
 from gpuwatchd.host.stack.modules import read_module
-from gpuwatchd.host.stack.paths import read_host_text
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.model.text import printable

@@ -7,6 +7,7 @@ from gpuwatchd.diagnosis.isolation import steps
 from gpuwatchd.diagnosis.isolation.boundaries import Axis, narrowed_axes
 from gpuwatchd.diagnosis.isolation.evidence import Evidence
 from gpuwatchd.diagnosis.isolation.scene import Setup, Step
+from gpuwatchd.host.vendors import variable_prefixes, vendor_named
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.isolation import Workaround
@@ -60,14 +61,21 @@ def gpu_variables(environment: Environment) -> list[str]:
     return [
         printable(f"{name}={shlex.quote(value)}")
         for name, value in environment.variables.items()
-        if _GPU_VARIABLE.fullmatch(name) and not _SECRET.search(name) and "VISIBLE_DEVICES" not in name
+        if _is_gpu_variable(name) and not _SECRET.search(name) and "VISIBLE_DEVICES" not in name
     ]
 
 
 def pinning(gpu: Gpu, *peers: Gpu) -> list[str]:
     selectors = ",".join(each.selector for each in (gpu, *peers) if each.selector)
-    name = "ROCR_VISIBLE_DEVICES" if gpu.vendor == "amd" else "CUDA_VISIBLE_DEVICES"
-    return [printable(f"{name}={shlex.quote(selectors)}")] if selectors else []
+    if not selectors:
+        return []
+    return [printable(f"{vendor_named(gpu.vendor).visibility.variable}={shlex.quote(selectors)}")]
+
+
+def _is_gpu_variable(name: str) -> bool:
+    return bool(_GPU_VARIABLE.fullmatch(name)) or (
+        name.isidentifier() and name.startswith(variable_prefixes())
+    )
 
 
 def _in_code(step: Step, torch_version: str) -> Workaround:

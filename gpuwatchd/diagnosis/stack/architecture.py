@@ -24,7 +24,7 @@ _GENERIC_TARGETS = {
 }
 
 # Severity, summary and advice.
-Verdict = tuple[Severity, str, str]
+_Problem = tuple[Severity, str, str]
 
 
 def architecture_findings(scene: Scene) -> Iterator[Finding]:
@@ -34,7 +34,10 @@ def architecture_findings(scene: Scene) -> Iterator[Finding]:
     for gpu in scene.driven_gpus:
         if arch := scene.arch_of(gpu):
             by_arch[arch].append(gpu)
-    judge = _judge_rocm if scene.software.vendor == "amd" else _judge_cuda
+    judge = {"amd": _judge_rocm, "nvidia": _judge_cuda}.get(scene.software.vendor)
+    if judge is None:
+        # Which kernels run on which GPU is each vendor's own rule. Without it, only the probes can tell.
+        return
     for arch, gpus in by_arch.items():
         if verdict := judge(scene, arch, targets, install_command(scene, gpus)):
             severity, summary, advice = verdict
@@ -53,7 +56,7 @@ def architecture_findings(scene: Scene) -> Iterator[Finding]:
             )
 
 
-def _judge_cuda(scene: Scene, arch: str, targets: Sequence[str], install: str) -> Verdict | None:
+def _judge_cuda(scene: Scene, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
     device = _CUDA_TARGET.fullmatch(arch)
     parsed = [match for target in targets if (match := _CUDA_TARGET.fullmatch(target))]
     if device is None or not parsed:
@@ -83,7 +86,7 @@ def _runs_on(target: re.Match[str], capability: int) -> bool:
     return built_for <= capability and (any_generation or built_for // 10 == capability // 10)
 
 
-def _judge_rocm(scene: Scene, arch: str, targets: Sequence[str], install: str) -> Verdict | None:
+def _judge_rocm(scene: Scene, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
     names = (target.partition(":")[0] for target in targets)
     built = [name for name in names if _GFX.fullmatch(name) or name.endswith("-generic")]
     if not built or not _GFX.fullmatch(arch):

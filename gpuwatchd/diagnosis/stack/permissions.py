@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.stack.scene import Scene, managed_gpus
+from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
@@ -20,12 +21,6 @@ from gpuwatchd.model.stack import Account, DeviceNode, HostStack
 Refusal = Literal["mode", "policy"]
 
 _READ_WRITE = stat.S_IROTH | stat.S_IWOTH
-_NVIDIA_CARD = re.compile(r"/dev/nvidia\d+")
-_NVIDIA_SHARED = ("/dev/nvidiactl", "/dev/nvidia-uvm")
-
-
-def amd_nodes(gpu: Gpu) -> list[str]:
-    return ["/dev/kfd", *([f"/dev/dri/{gpu.render_node}"] if gpu.render_node else [])]
 
 
 def host_permission_findings(host: HostStack, sample: HostSample) -> Iterator[Finding]:
@@ -90,24 +85,24 @@ def _nodes_in_view(scene: Scene) -> Sequence[DeviceNode]:
 
 def _blockers(gpu: Gpu, scene: Scene, refused: Iterable[DeviceNode]) -> list[DeviceNode]:
     blockers = [node for node in refused if node.path in _paths_of(gpu)]
-    if gpu.vendor == "nvidia":
-        # Which /dev/nvidiaN is whose is unknown here, so only too few open ones count.
-        closed = [node for node in refused if _NVIDIA_CARD.fullmatch(node.path)]
-        present = sum(bool(_NVIDIA_CARD.fullmatch(node.path)) for node in _nodes_in_view(scene))
-        cards = {each.pci_address for each in scene.gpus if each.vendor == "nvidia"}
+    if per_card := vendor_named(gpu.vendor).nodes.per_card:
+        # Which card's file is which is unknown here, so only too few open ones count.
+        closed = [node for node in refused if re.fullmatch(per_card, node.path)]
+        present = sum(bool(re.fullmatch(per_card, node.path)) for node in _nodes_in_view(scene))
+        cards = {each.pci_address for each in scene.gpus if each.vendor == gpu.vendor}
         if present - len(closed) < len(cards):
             blockers += closed
     return blockers
 
 
 def _keeps_a_gpu(scene: Scene, refused: Sequence[DeviceNode]) -> bool:
-    shared = ("/dev/kfd", *_NVIDIA_SHARED)
+    shared = {path for vendor in all_vendors() for path in vendor.nodes.shared}
     left = (node for node in _nodes_in_view(scene) if node.accessible and node.path not in shared)
     return any(left) and not any(node.path in shared for node in refused)
 
 
 def _paths_of(gpu: Gpu) -> Sequence[str]:
-    return amd_nodes(gpu) if gpu.vendor == "amd" else _NVIDIA_SHARED
+    return vendor_named(gpu.vendor).nodes_of(gpu)
 
 
 def _mode_allows(node: DeviceNode, account: Account) -> bool:
@@ -150,19 +145,11 @@ def _advice(scene: Scene, account: Account, nodes: Sequence[DeviceNode]) -> str:
 
 
 def _open_up(nodes: Sequence[DeviceNode]) -> str:
-    amd = " ".join(node.path for node in nodes if "nvidia" not in node.path)
-    nvidia = " ".join(node.path for node in nodes if "nvidia" in node.path)
     steps = []
-    if amd:
-        steps.append(
-            f"Run `sudo chgrp render {amd} && sudo chmod 660 {amd}` and have users join the group render; "
-            'the udev rule `KERNEL=="kfd|renderD*", GROUP="render", MODE="0660"` makes that last.'
-        )
-    if nvidia:
-        steps.append(
-            f"Run `sudo chmod 666 {nvidia}`; `options nvidia NVreg_DeviceFileMode=0666` in /etc/modprobe.d "
-            "makes that last."
-        )
+    for vendor in all_vendors():
+        own = [node.path for node in nodes if re.fullmatch("|".join(vendor.nodes.patterns), node.path)]
+        if own:
+            steps.append(vendor.nodes.permission_advice.format(paths=" ".join(own)))
     return " ".join(steps)
 
 

@@ -6,10 +6,10 @@ from shlex import quote
 from gpuwatchd.diagnosis.stack.cuda_driver import driver_cuda
 from gpuwatchd.diagnosis.stack.scene import Scene
 from gpuwatchd.diagnosis.stack.versions import numbers
+from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 
-_BUILDS = {"cpu": "CPU-only", "amd": "ROCm", "nvidia": "CUDA"}
 _INDEXES = "https://download.pytorch.org/whl"
 # Each wheel index by its CUDA, with the oldest and newest compute capability that its torch covers.
 _CUDA_WHEELS = {(12, 8): (75, 121), (12, 6): (50, 90), (11, 8): (37, 90)}
@@ -18,23 +18,23 @@ _NEEDS_ROCM_7 = ("gfx950", "gfx1150", "gfx1151")
 
 def build_findings(scene: Scene) -> Iterator[Finding]:
     software = scene.software
-    build = _BUILDS[software.vendor]
-    for vendor in ("amd", "nvidia"):
-        gpus = [gpu for gpu in scene.gpus if gpu.vendor == vendor != software.vendor]
+    build = "CPU-only" if software.vendor == "cpu" else vendor_named(software.vendor).torch.name
+    for vendor in all_vendors():
+        gpus = [gpu for gpu in scene.gpus if gpu.vendor == vendor.name != software.vendor]
         if not gpus:
             continue
-        # No torch drives both vendors, so on a mixed machine nothing is broken.
+        # No torch drives two vendors' GPUs, so on a mixed machine nothing is broken.
         mixed = bool(scene.driven_gpus)
         yield from scene.report(
             "wrong_torch_build",
             "notice" if mixed else "warning",
-            f"torch {software.torch} is a {build} build and cannot use {vendor.upper()} GPUs",
-            subject=vendor,
+            f"torch {software.torch} is a {build} build and cannot use {vendor.name.upper()} GPUs",
+            subject=vendor.name,
             gpus=gpus,
             evidence=[f"{software.executable} imports torch {software.torch} ({software.runtime})"],
-            advice=f"To use them too, add an environment with a {_BUILDS[vendor]} build."
+            advice=f"To use them too, add an environment with a {vendor.torch.name} build."
             if mixed
-            else f"Install a {_BUILDS[vendor]} build: {install_command(scene, gpus)}.",
+            else f"Install a {vendor.torch.name} build: {install_command(scene, gpus)}.",
         )
 
 
@@ -43,8 +43,10 @@ def install_command(scene: Scene, gpus: Sequence[Gpu]) -> str:
     arches = [arch for gpu in gpus if (arch := scene.arch_of(gpu))]
     if gpus[0].vendor == "amd":
         index = "rocm7.0" if set(arches).intersection(_NEEDS_ROCM_7) else "rocm6.4"
-    else:
+    elif gpus[0].vendor == "nvidia":
         index = _cuda_index(arches, driver_cuda(scene))
+    else:
+        return f"see {gpus[0].vendor.upper()}'s instructions for installing torch"
     python = quote(scene.software.executable)
     return f"`{python} -m pip install --force-reinstall torch --index-url {_INDEXES}/{index}`"
 

@@ -3,22 +3,13 @@
 from collections.abc import Iterator
 
 from gpuwatchd.diagnosis.stack.gfx_override import arch_for, overrides
-from gpuwatchd.diagnosis.stack.permissions import amd_nodes
 from gpuwatchd.diagnosis.stack.scene import Scene
+from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 
-# In the order in which they apply.
-_MASKS = {
-    "amd": ("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"),
-    "nvidia": ("CUDA_VISIBLE_DEVICES",),
-}
-# Read by NVIDIA's container runtime, not by CUDA. These values single out no GPU.
-_CONTAINER_MASK, _NO_SELECTION = "NVIDIA_VISIBLE_DEVICES", ("all", "void", "none", "")
-_CONTAINER_OPTIONS = {
-    "amd": "`--device=/dev/kfd --device=/dev/dri` (Docker, Podman) or `--rocm` (Apptainer)",
-    "nvidia": "`--gpus=all` (Docker, with the NVIDIA Container Toolkit) or `--nv` (Apptainer)",
-}
+# The values of a container runtime's variable that single out no GPU.
+_NO_SELECTION = ("all", "void", "none", "")
 
 
 def mask_findings(scene: Scene) -> Iterator[Finding]:
@@ -40,16 +31,18 @@ def count_findings(scene: Scene) -> list[Finding]:
     gpus, runtime = _usable(scene), scene.inspection.runtime
     if not gpus or (runtime and runtime.devices >= len(gpus)):
         return []
-    if withheld := _withheld_nodes(scene):
-        paths = sorted({path for missing in withheld.values() for path in missing})
+    visibility = vendor_named(scene.software.vendor).visibility
+    if lacking := _missing_nodes(scene):
+        paths = sorted({path for missing in lacking.values() for path in missing})
         return scene.report(
             "no_visible_device",
             "warning",
             f"The environment was not given {', '.join(paths)}",
             subject="nodes",
-            gpus=list(withheld),
+            gpus=list(lacking),
             evidence=[f"the host has {path}, and the environment does not" for path in paths],
-            advice=f"Start a container with {_CONTAINER_OPTIONS['amd']}; in a service, drop PrivateDevices=.",
+            advice=f"Start a container with {visibility.container_options}; in a service, drop "
+            "PrivateDevices=.",
         )
     if runtime is None or runtime.devices >= _fewest_left_by_masks(scene):
         return []
@@ -58,10 +51,7 @@ def count_findings(scene: Scene) -> list[Finding]:
     )
     evidence = [f"the host has {', '.join(gpu.id for gpu in gpus)}", *runtime.complaints]
     evidence += [f"{name}={value} does not hide so many" for name, value in _masks(scene).items()]
-    if runtime.devices and any(gpu.vendor == "nvidia" and gpu.parent for gpu in gpus):
-        advice = (
-            "That is how MIG works: select one instance for each job with CUDA_VISIBLE_DEVICES=MIG-<uuid>."
-        )
+    if runtime.devices and (advice := visibility.partition_advice) and any(gpu.parent for gpu in gpus):
         return scene.report(
             "no_visible_device", "notice", summary, subject="count", evidence=evidence, advice=advice
         )
@@ -84,10 +74,11 @@ def _usable(scene: Scene) -> list[Gpu]:
 def _masks(scene: Scene) -> dict[str, str]:
     variables = scene.inspection.variables
     vendors = sorted({gpu.vendor for gpu in scene.driven_gpus or scene.gpus})
-    names = [name for vendor in vendors for name in _MASKS[vendor]]
-    selects = variables.get(_CONTAINER_MASK, "") not in _NO_SELECTION
-    if selects and "nvidia" in vendors and scene.environment.kind == "command":
-        names.insert(0, _CONTAINER_MASK)
+    settings = [vendor_named(vendor).visibility for vendor in vendors]
+    names = [name for each in settings for name in each.variables]
+    if scene.environment.kind == "command":
+        outer = filter(None, (each.container_variable for each in settings))
+        names = [name for name in outer if variables.get(name, "") not in _NO_SELECTION] + names
     return {name: variables[name] for name in names if name in variables}
 
 
@@ -101,32 +92,25 @@ def _fewest_left_by_masks(scene: Scene) -> int:
     return left
 
 
-def _withheld_nodes(scene: Scene) -> dict[Gpu, list[str]]:
-    """NVIDIA's files are made on first use, so only AMD's absence tells anything."""
+def _missing_nodes(scene: Scene) -> dict[Gpu, list[str]]:
+    """For each GPU, the device files that the host has and the environment lacks."""
+    vendor = vendor_named(scene.software.vendor)
     own, runtime = scene.inspection.nodes, scene.inspection.runtime
     # Under a sysroot the two /dev folders need not be comparable, unless the runtime agrees.
-    if own is None or scene.software.vendor != "amd" or not (scene.host.own_root or runtime):
+    if own is None or vendor.nodes.made_on_first_use or not (scene.host.own_root or runtime):
         return {}
     absent = {node.path for node in scene.host.nodes} - {node.path for node in own}
-    if runtime and runtime.devices and "/dev/kfd" in absent:
+    if runtime and runtime.devices and absent.intersection(vendor.nodes.shared):
         return {}
-    missing = {gpu: [path for path in amd_nodes(gpu) if path in absent] for gpu in _usable(scene)}
+    missing = {gpu: [path for path in vendor.nodes_of(gpu) if path in absent] for gpu in _usable(scene)}
     return {gpu: paths for gpu, paths in missing.items() if paths}
 
 
 def _advice(scene: Scene) -> str:
-    vendor = scene.software.vendor
-    if vendor == "amd":
-        if invalid := [name for name, value in overrides(scene).items() if arch_for(value) is None]:
-            return f"Run `unset {' '.join(invalid)}`: ROCm does not start with a value that is not a version."
-        advice = (
-            "Run `rocminfo` in the environment to see which GPUs ROCm accepts; an old ROCm skips new cards."
-        )
-    else:
-        advice = (
-            "Compare `nvidia-smi -L` in the environment and on the host. If /dev/nvidia-uvm is absent, run "
-            "`sudo nvidia-modprobe -u -c 0`."
-        )
+    invalid = [name for name, value in overrides(scene).items() if arch_for(value) is None]
+    if invalid and scene.software.vendor == "amd":
+        return f"Run `unset {' '.join(invalid)}`: ROCm does not start with a value that is not a version."
+    visibility = vendor_named(scene.software.vendor).visibility
     if scene.environment.kind == "command":
-        return f"Start a container with {_CONTAINER_OPTIONS[vendor]}. {advice}"
-    return advice
+        return f"Start a container with {visibility.container_options}. {visibility.advice}"
+    return visibility.advice

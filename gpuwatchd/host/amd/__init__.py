@@ -1,1 +1,1 @@
-"""AMD GPUs, through amdgpu's and KFD's files and pyrsmi. Runs in the sampler."""
+"""AMD GPUs, through amdgpu's and KFD's files and pyrsmi."""

@@ -3,8 +3,9 @@
 import re
 
 from gpuwatchd.host.amd.gpu_metrics import GpuMetrics
+from gpuwatchd.host.amd.vendor import VENDOR
 from gpuwatchd.host.attributes import list_folder, present, ratio, read_int, read_label, read_text, scaled
-from gpuwatchd.host.pci import AMD_VENDOR_ID, PciFunction
+from gpuwatchd.host.pci import PciFunction
 from gpuwatchd.host.sampler import pcie
 from gpuwatchd.model.telemetry import PcieLink, Readings, Temperature
 
@@ -95,7 +96,7 @@ def _read_slot_link(function: PciFunction, firmware: PcieLink) -> PcieLink:
     views = [firmware, pcie.read_link(function.path)]
     outermost = None
     for bridge in function.bridges:
-        if read_int(f"{bridge}/vendor", 16) != AMD_VENDOR_ID:
+        if read_int(f"{bridge}/vendor", 16) != VENDOR.pci_id:
             views.append(pcie.read_link_limits(bridge))
             break
         outermost = bridge

@@ -12,10 +12,11 @@ from gpuwatchd.host.amd.gpu_metrics import GpuMetricsReader
 from gpuwatchd.host.amd.kfd import Topology, TopologyReader
 from gpuwatchd.host.amd.kfd_processes import KfdProcess, read_processes, users_of
 from gpuwatchd.host.amd.ras import RasReader
+from gpuwatchd.host.amd.smi import AmdSmi
 from gpuwatchd.host.attributes import read_int, read_label
 from gpuwatchd.host.inventory import in_state, is_excluded
 from gpuwatchd.host.pci import is_suspended
-from gpuwatchd.host.protocol import ActivityRequest, Survey, SurveyRequest
+from gpuwatchd.host.protocol import ActivityRequest, SmiAnswer, SmiRequest, Source, Survey, SurveyRequest
 from gpuwatchd.host.sampler.calls import Call, CallFailed, CallHung, Calls
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.gpu import Gpu
@@ -25,10 +26,13 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings
 _WIDTH_OFF_THE_BUS = 63
 
 
-class AmdSource:
-    def __init__(self, sysroot: str, calls: Calls) -> None:
+class AmdSource(Source):
+    """Reads AMD GPUs from sysfs and KFD, with pyrsmi for what those leave out."""
+
+    def __init__(self, sysroot: str) -> None:
         self._sysroot = sysroot
-        self._calls = calls
+        self.calls = Calls()
+        self._smi = AmdSmi()
         self._topology = TopologyReader(sysroot)
         # Stands in while KFD does not answer, so that its GPUs do not seem to have gone.
         self._last_topology = Topology()
@@ -71,6 +75,18 @@ class AmdSource:
         return survey
 
     def activity(self, request: ActivityRequest) -> Activity:
+        return self._smi.fill_in(self._activity_from_sysfs(request), request.gpu.pci_address)
+
+    def is_outdated(self, gpus: list[Gpu]) -> bool:
+        return self._smi.is_outdated(gpus)
+
+    def read_supplement(self, request: SmiRequest) -> SmiAnswer:
+        try:
+            return self.calls.start("pyrsmi", lambda: self._smi.read(request), request.timeout).result()
+        except CallFailed as error:
+            return SmiAnswer(error=str(error))
+
+    def _activity_from_sysfs(self, request: ActivityRequest) -> Activity:
         gpu, device = request.gpu, request.function.path if request.function else None
         # A partitioned card has no id of its own, so anyone on any GPU makes its users unknown.
         users = users_of([gpu.kfd_id], read_processes(self._sysroot))
@@ -87,7 +103,7 @@ class AmdSource:
         )
 
     def _read_kfd(self, timeout: float, survey: Survey) -> tuple[Topology, list[KfdProcess] | None]:
-        call = self._calls.start(
+        call = self.calls.start(
             "kfd", lambda: (self._topology.read(), read_processes(self._sysroot)), timeout
         )
         try:
@@ -106,7 +122,7 @@ class AmdSource:
         ours = card.gpu.state not in ("unmanaged", "no_permission")
         if card.function is None or not ours or is_excluded(card.gpu, request.exclude):
             return None
-        return self._calls.start(card.gpu.id, functools.partial(self._read_card, card), request.timeout)
+        return self.calls.start(card.gpu.id, functools.partial(self._read_card, card), request.timeout)
 
     def _finish(self, card: Card, call: Call[tuple[Gpu, Readings | None]] | None, survey: Survey) -> Gpu:
         gpu, readings = card.gpu, None if card.function else Readings()

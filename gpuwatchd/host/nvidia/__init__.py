@@ -1,1 +1,1 @@
-"""NVIDIA GPUs, through NVML. Runs in the sampler."""
+"""NVIDIA GPUs, through NVML."""

@@ -23,7 +23,7 @@ def module_version(sysroot: str) -> str | None:
 
 def identify(sysroot: str, gpu: Gpu) -> Gpu:
     """Calls into the driver, and so wakes a sleeping card."""
-    facts = _information(sysroot, gpu)
+    facts = card_information(sysroot, gpu.id)
     # The driver writes question marks for what it has not been able to read.
     known = {key: label(value) for key, value in facts.items() if "?" not in value and value != "Unknown"}
     uuid = known.get("GPU UUID")
@@ -34,7 +34,7 @@ def identify(sysroot: str, gpu: Gpu) -> Gpu:
 
 def explain_absence(sysroot: str, gpu: Gpu) -> Gpu:
     """Why a working NVML leaves out a card that is bound to the driver: it is broken, or it is not ours."""
-    facts = _information(sysroot, gpu)
+    facts = card_information(sysroot, gpu.id)
     gpu = identify(sysroot, gpu)
     if facts.get("GPU Excluded") == "Yes":
         return in_state(gpu, "unmanaged", "excluded by the nvidia module's options")
@@ -54,10 +54,10 @@ def explain_absence(sysroot: str, gpu: Gpu) -> Gpu:
         if error.errno == errno.EIO:
             return in_state(gpu, "init_failed", reason)
         return in_state(gpu, "no_permission" if error.errno == errno.EACCES else "unreadable", reason)
-    if "?" in _information(sysroot, gpu).get("GPU UUID", ""):
+    if "?" in card_information(sysroot, gpu.id).get("GPU UUID", ""):
         return in_state(gpu, "init_failed", "NVML does not list it, and the driver could not read its UUID")
     return in_state(gpu, "unreadable", "bound to nvidia, but NVML does not list it")
 
 
-def _information(sysroot: str, gpu: Gpu) -> dict[str, str]:
-    return read_pairs(f"{sysroot}/proc/driver/nvidia/gpus/{gpu.id}/information", ":")
+def card_information(sysroot: str, address: str) -> dict[str, str]:
+    return read_pairs(f"{sysroot}/proc/driver/nvidia/gpus/{address}/information", ":")

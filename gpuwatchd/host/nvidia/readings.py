@@ -4,14 +4,16 @@ from msgspec.structs import replace
 
 from gpuwatchd.host.attributes import measured, present, ratio, scaled
 from gpuwatchd.host.nvidia.device import Device
-from gpuwatchd.host.nvidia.temperatures import MEMORY_TEMPERATURE_FIELD, read_temperatures
 from gpuwatchd.host.pci import PciFunction
 from gpuwatchd.host.sampler import pcie
-from gpuwatchd.model.telemetry import PcieLink, Readings, RecoveryAction
+from gpuwatchd.model.telemetry import PcieLink, Readings, RecoveryAction, Temperature
 
 # The numbers below are nvml.h's.
 _MEMORY_V2 = 0x02000028
 _RECOVERY_ACTION_FIELD = 230
+_MEMORY_TEMPERATURE_FIELD = 82
+_SHUTDOWN_LIMIT, _SLOWDOWN_LIMIT, _MEMORY_LIMIT = 0, 1, 2
+_SLOWDOWN_MARGIN_FIELD, _SHUTDOWN_MARGIN_FIELD = 194, 193
 _PASSED_THROUGH = 1
 _SINCE_DRIVER_LOAD, _LIFETIME = 0, 1
 _ECC_KINDS = {"correctable": 0, "uncorrectable": 1}
@@ -37,11 +39,13 @@ _RECOVERY_ACTIONS: dict[int | None, RecoveryAction] = {
     7: "reboot",
 }
 _GENERATION_SPEEDS: dict[int | None, float] = {1: 2.5e9, 2: 5e9, 3: 8e9, 4: 16e9, 5: 32e9, 6: 64e9}
+# Any other temperature limit is a sentinel, or a margin given in a limit's place.
+_LIMITS_CELSIUS = range(50, 200)
 
 
 def read_device(device: Device, function: PciFunction | None) -> Readings:
     """Faults are asked for first, since a slow driver may leave no time for the rest."""
-    fields = device.fields(MEMORY_TEMPERATURE_FIELD, _RECOVERY_ACTION_FIELD)
+    fields = device.fields(_MEMORY_TEMPERATURE_FIELD, _RECOVERY_ACTION_FIELD)
     ecc_errors = _read_ecc(device, _SINCE_DRIVER_LOAD)
     readings = _add_retirement(read_memory(device), device)
     rates = device.get("UtilizationRates")
@@ -53,7 +57,7 @@ def read_device(device: Device, function: PciFunction | None) -> Readings:
         ecc_errors=ecc_errors,
         utilization_ratio=ratio(rates.gpu) if rates else None,
         memory_busy_ratio=ratio(rates.memory) if rates else None,
-        temperatures=read_temperatures(device, fields.get(MEMORY_TEMPERATURE_FIELD)),
+        temperatures=_read_temperatures(device, fields.get(_MEMORY_TEMPERATURE_FIELD)),
         throttle_reasons={} if reasons is None else _throttle_reasons(reasons),
         power_watts=scaled(device.count("PowerUsage") or None, 1000),
         power_cap_watts=scaled(device.count("EnforcedPowerLimit|PowerManagementLimit") or None, 1000),
@@ -79,6 +83,46 @@ def read_unreserved_use(device: Device) -> int | None:
     """The memory that processes hold, where the driver tells it apart from its own."""
     memory = device.get("MemoryInfo", _MEMORY_V2)
     return measured(memory.used) if memory else None
+
+
+def _read_temperatures(device: Device, memory_celsius: int | None) -> tuple[Temperature, ...]:
+    found = []
+    celsius = device.count("TemperatureV|Temperature", 0)
+    if celsius and celsius < _LIMITS_CELSIUS.stop:
+        slowdown, shutdown = _limit(device, _SLOWDOWN_LIMIT), _limit(device, _SHUTDOWN_LIMIT)
+        if slowdown is None and shutdown is None:
+            slowdown, shutdown = _limits_from_margins(device, celsius)
+        found.append(
+            Temperature(sensor="gpu", celsius=celsius, slowdown_celsius=slowdown, shutdown_celsius=shutdown)
+        )
+    if memory_celsius and memory_celsius < _LIMITS_CELSIUS.stop:
+        slowdown = _limit(device, _MEMORY_LIMIT)
+        found.append(Temperature(sensor="mem", celsius=memory_celsius, slowdown_celsius=slowdown))
+    return tuple(found)
+
+
+def _limit(device: Device, which: int) -> float | None:
+    return _plausible(device.count("TemperatureThreshold", which))
+
+
+def _limits_from_margins(device: Device, celsius: int) -> tuple[float | None, float | None]:
+    """From Ada on, a GPU tells the degrees that it has left (T.Limit), and at how many it acts.
+
+    The margin is that of whichever sensor is nearest its limit, so hot memory lowers these.
+    """
+    margin = device.get("MarginTemperature")
+    if margin is None:
+        return None, None
+    fields = (_SLOWDOWN_MARGIN_FIELD, _SHUTDOWN_MARGIN_FIELD)
+    acts_at = device.signed_fields(*fields)
+    slowdown, shutdown = (
+        _plausible(celsius + margin - acts_at[field]) if field in acts_at else None for field in fields
+    )
+    return slowdown, shutdown
+
+
+def _plausible(celsius: int | None) -> float | None:
+    return float(celsius) if celsius is not None and celsius in _LIMITS_CELSIUS else None
 
 
 def _read_ecc(device: Device, period: int) -> dict[str, int]:

@@ -15,7 +15,7 @@ from gpuwatchd.host.nvidia.library import NvmlError
 from gpuwatchd.host.nvidia.session import Session
 from gpuwatchd.host.nvidia.usage import has_own_pid_namespace, read_activity
 from gpuwatchd.host.pci import is_suspended
-from gpuwatchd.host.protocol import ActivityRequest, Survey, SurveyRequest
+from gpuwatchd.host.protocol import ActivityRequest, Source, Survey, SurveyRequest
 from gpuwatchd.host.sampler.calls import CallFailed
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.gpu import Gpu
@@ -25,7 +25,11 @@ from gpuwatchd.model.telemetry import CollectorStatus
 _RETRY_TIMEOUTS = 12
 
 
-class NvidiaSource:
+class NvidiaSource(Source):
+    """Reads NVIDIA GPUs through NVML, and through the kernel module's files where NVML fails."""
+
+    keeps_own_deadlines = True
+
     def __init__(self, sysroot: str) -> None:
         self._sysroot = sysroot
         self._session = Session(confined=has_own_pid_namespace(sysroot))
@@ -37,7 +41,8 @@ class NvidiaSource:
         self._troubled = False
         self._quiet_until = 0.0
 
-    def survey(self, request: SurveyRequest, survey: Survey) -> None:
+    def survey(self, request: SurveyRequest) -> Survey:
+        survey = Survey()
         started = time.monotonic()
         module = kernel_module.module_version(self._sysroot)
         on_bus = [gpu_on_bus(function) for function in request.bus.gpus if function.vendor == "nvidia"]
@@ -58,6 +63,7 @@ class NvidiaSource:
                 seconds, error = time.monotonic() - started, "; ".join(errors) or None
                 survey.collectors.append(CollectorStatus(name="nvml", duration_seconds=seconds, error=error))
         survey.xid_events += self._session.xids.take()
+        return survey
 
     def activity(self, request: ActivityRequest) -> Activity:
         gpu, nvml, confined = request.gpu, self._session.nvml, self._session.confined

@@ -1,1 +1,1 @@
-"""The child process that asks the drivers, and what both vendors share in it."""
+"""The child process that asks the drivers, and what the vendors' sources share in it."""

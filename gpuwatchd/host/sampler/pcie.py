@@ -1,4 +1,4 @@
-"""A card's PCIe link and error counts, as the kernel's PCI core shows them for either vendor."""
+"""A card's PCIe link and error counts, as the kernel's PCI core shows them for any vendor."""
 
 import re
 from collections.abc import Iterable

@@ -1,25 +1,24 @@
-"""Answering the daemon's requests from both vendors' sources."""
+"""Answering the daemon's requests from each vendor's source."""
 
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
-from gpuwatchd.host.amd.smi import AmdSmi
-from gpuwatchd.host.amd.source import AmdSource
-from gpuwatchd.host.nvidia.source import NvidiaSource
-from gpuwatchd.host.protocol import ActivityRequest, Request, SmiAnswer, SmiRequest, Survey, SurveyRequest
+from gpuwatchd.host.protocol import ActivityRequest, Request, SmiAnswer, Survey, SurveyRequest
 from gpuwatchd.host.sampler.calls import CallFailed, Calls
 from gpuwatchd.host.sampler.owners import Owners
+from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.model.telemetry import CollectorStatus
 
 
 class Sources:
+    """All vendors' sources, which together answer each request."""
+
     def __init__(self, sysroot: str) -> None:
         self._calls = Calls()
-        self._amd = AmdSource(sysroot, self._calls)
-        self._nvidia = NvidiaSource(sysroot)
-        self._smi = AmdSmi()
+        self._sources = {vendor.name: vendor.open_source(sysroot) for vendor in all_vendors()}
         self._owners = Owners(sysroot)
 
     def answer(self, request: Request) -> Survey | Activity | SmiAnswer:
@@ -27,28 +26,40 @@ class Sources:
             return self._survey(request)
         if isinstance(request, ActivityRequest):
             return self._activity(request)
-        return self._ask_smi(request)
+        return self._sources[request.vendor].read_supplement(request)
 
     def close(self) -> None:
-        self._nvidia.close(timeout=1.0)
+        for source in self._sources.values():
+            source.close(timeout=1.0)
 
     def _survey(self, request: SurveyRequest) -> Survey:
-        survey = Survey()
-        amd = self._calls.start("amd", lambda: self._amd.survey(request), 2.5 * request.timeout + 1)
-        self._nvidia.survey(request, survey)
-        try:
-            _absorb(survey, amd.result())
-        except CallFailed as error:
-            failure = CollectorStatus(name="amdgpu", duration_seconds=amd.seconds, error=str(error))
-            survey.collectors.append(failure)
+        survey, sources = Survey(), self._sources.values()
+        # Started first, so that they run while the others are read on this thread.
+        started = {
+            name: self._calls.start(name, partial(source.survey, request), 2.5 * request.timeout + 1)
+            for name, source in self._sources.items()
+            if not source.keeps_own_deadlines
+        }
+        for source in sources:
+            if source.keeps_own_deadlines:
+                _absorb(survey, source.survey(request))
+        for name, call in started.items():
+            try:
+                _absorb(survey, call.result())
+            except CallFailed as error:
+                driver = vendor_named(name).driver
+                failure = CollectorStatus(name=driver, duration_seconds=call.seconds, error=str(error))
+                survey.collectors.append(failure)
         self._name_owners(survey, request.timeout / 2)
-        stuck = self._calls.overdue() + self._nvidia.calls.overdue()
+        stuck = self._calls.overdue()
+        for source in sources:
+            stuck += source.calls.overdue()
+            survey.outdated |= source.is_outdated(survey.gpus)
         survey.stuck_but_killable = bool(stuck) and all(call.killable for call in stuck)
-        survey.outdated |= self._smi.is_outdated(survey.gpus)
         return survey
 
     def _name_owners(self, survey: Survey, timeout: float) -> None:
-        """Apart from the GPUs' own calls: a stuck process or a slow directory service is no hung GPU."""
+        """In a call of its own, so that a stuck process or a slow directory service is no hung GPU."""
         if not survey.processes:
             return
         found = survey.processes
@@ -67,25 +78,17 @@ class Sources:
         survey.collectors.append(CollectorStatus(name="processes", duration_seconds=seconds, error=failure))
 
     def _activity(self, request: ActivityRequest) -> Activity:
+        source = self._sources[request.gpu.vendor]
+
         def read() -> Activity:
-            if request.gpu.vendor == "amd":
-                activity = self._smi.fill_in(self._amd.activity(request), request.gpu.pci_address)
-            else:
-                activity = self._nvidia.activity(request)
+            activity = source.activity(request)
             processes = activity.processes and self._owners.describe(activity.processes)
             return replace(activity, processes=processes)
 
-        calls = self._calls if request.gpu.vendor == "amd" else self._nvidia.calls
         try:
-            return calls.start(("activity", request.gpu.id), read, request.timeout).result()
+            return source.calls.start(("activity", request.gpu.id), read, request.timeout).result()
         except CallFailed:
             return Activity()
-
-    def _ask_smi(self, request: SmiRequest) -> SmiAnswer:
-        try:
-            return self._calls.start("pyrsmi", lambda: self._smi.read(request), request.timeout).result()
-        except CallFailed as error:
-            return SmiAnswer(error=str(error))
 
 
 def _absorb(survey: Survey, part: Survey) -> None:
@@ -94,3 +97,7 @@ def _absorb(survey: Survey, part: Survey) -> None:
     survey.readings |= part.readings
     survey.processes |= part.processes
     survey.collectors += part.collectors
+    survey.lost_without_address += part.lost_without_address
+    survey.xid_events += part.xid_events
+    survey.cuda_version = survey.cuda_version or part.cuda_version
+    survey.outdated |= part.outdated

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from gpuwatchd.host.inventory import has_generic_name
-from gpuwatchd.host.stack.paths import read_host_text
+from gpuwatchd.host.paths import read_host_text
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.stack import IdsTable
 

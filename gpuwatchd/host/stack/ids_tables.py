@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from gpuwatchd.host.stack.paths import host_file, host_link_target
+from gpuwatchd.host.paths import host_file, host_link_target
 from gpuwatchd.model.stack import IdsTable
 from gpuwatchd.worker.inspection.ids_table import USUAL_TABLES, read_table
 

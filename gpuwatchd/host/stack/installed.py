@@ -2,31 +2,33 @@
 
 import hashlib
 import re
+from collections.abc import Collection
 
 from gpuwatchd.host.attributes import label, parse_pairs
-from gpuwatchd.host.stack.paths import host_link_target, read_host_text
+from gpuwatchd.host.paths import SHORT_FILE_BYTES, read_host_text
+from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.worker.inspection.ids_table import USUAL_TABLES
 
-_SHORT_BYTES = 1 << 14
 
+def read_installed(sysroot: str, managed_vendors: Collection[str]) -> dict[str, str]:
+    """`managed_vendors` are those that have a managed GPU on this machine."""
 
-def read_installed(sysroot: str, *, amd: bool) -> dict[str, str]:
     def text(path: str) -> str:
-        return read_host_text(sysroot, path, _SHORT_BYTES)
+        return read_host_text(sysroot, path, SHORT_FILE_BYTES)
 
     cpu = re.search(r"^model name\s*:(.*)", text("/proc/cpuinfo"), re.M)
-    toolkit = re.search(r'"cuda"\s*:\s*\{[^}]*"version"\s*:\s*"([^"]+)', text("/usr/local/cuda/version.json"))
-    found = {
+    found: dict[str, str | None] = {
         # Without the point release, which moves with updates that have nothing to do with GPUs.
         "os": " ".join(
             parse_pairs(text("/etc/os-release"), "=").get(key, "").strip("\"'")
             for key in ("NAME", "VERSION_ID")
         ),
-        "cpu": cpu and cpu[1],
-        "rocm": text("/opt/rocm/.info/version").partition("\n")[0] or host_link_target(sysroot, "/opt/rocm"),
-        "cuda_toolkit": toolkit and toolkit[1],
-        "amdgpu.ids": _describe_tables(sysroot) if amd else None,
+        "cpu": cpu[1] if cpu else None,
     }
+    for vendor in all_vendors():
+        found |= vendor.installed_releases(sysroot)
+    if "amd" in managed_vendors:
+        found["amdgpu.ids"] = _describe_tables(sysroot)
     return {key: shown for key, value in found.items() if (shown := label(value))}
 
 

@@ -9,13 +9,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from gpuwatchd.host.attributes import list_folder, read_label
-from gpuwatchd.host.nvidia.kernel_module import module_version
-from gpuwatchd.host.stack.paths import host_file, host_link_target, read_host_text
+from gpuwatchd.host.attributes import list_folder
+from gpuwatchd.host.paths import host_file, host_link_target, read_host_text
+from gpuwatchd.host.vendors import vendor_with_driver
 from gpuwatchd.model.stack import KernelModule
 
-# Debian installs nvidia-current.ko and the like, and loads it under the name nvidia.
-_FILE_STEMS = {"amdgpu": "amdgpu", "nvidia": r"nvidia(?:-current|-tesla(?:-\d+)?)?(?:-open)?"}
 _OPENERS: dict[str, Callable[[str, str], Any]] = {".ko": open, ".xz": lzma.open, ".gz": gzip.open}
 _VERSION_FIELD = re.compile(rb"\0version=(\d+\.[\w.+~-]{1,60})\0")
 _LONGEST_FIELD = 128
@@ -24,9 +22,9 @@ _MAX_CHUNKS = 256
 
 
 def read_module(sysroot: str, name: str, kernel_release: str | None) -> KernelModule | None:
-    """None unless the module is loaded."""
+    """Describe the driver called `name`, or return None if it is not loaded."""
     folder = f"{sysroot}/sys/module/{name}"
-    loaded = module_version(sysroot) if name == "nvidia" else read_label(f"{folder}/version")
+    loaded = vendor_with_driver(name).module_version(sysroot)
     if loaded is None and not os.path.isdir(folder):
         return None
     path = _find_file(sysroot, name, kernel_release) if kernel_release else None
@@ -40,8 +38,12 @@ def read_module(sysroot: str, name: str, kernel_release: str | None) -> KernelMo
     return KernelModule(name=name, loaded_version=loaded, disk_version=on_disk, disk_path=path)
 
 
+def _file_stem(name: str) -> str:
+    return re.escape(name) + vendor_with_driver(name).module_suffix
+
+
 def _find_file(sysroot: str, name: str, release: str) -> str | None:
-    file_name = rf"{_FILE_STEMS[name]}\.ko(?:\.\w+)?"
+    file_name = rf"{_file_stem(name)}\.ko(?:\.\w+)?"
     for tree in (f"/lib/modules/{release}", f"/usr/lib/modules/{release}"):
         # depmod lists only the copy that modprobe would choose.
         index = read_host_text(sysroot, f"{tree}/modules.dep")
@@ -84,7 +86,7 @@ def _scan(file: str, identity: tuple[int, ...]) -> str | None:
 def _dkms_version(sysroot: str, name: str, release: str | None) -> str | None:
     """DKMS links each kernel that it has installed a module for to VERSION/KERNEL/ARCH."""
     for package in list_folder(host_file(sysroot, "/var/lib/dkms")):
-        if not re.fullmatch(rf"{_FILE_STEMS[name]}(-srv)?", package):
+        if not re.fullmatch(rf"{_file_stem(name)}(-srv)?", package):
             continue
         folder = f"/var/lib/dkms/{package}"
         for entry in list_folder(host_file(sysroot, folder)):

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.structs import replace
 
 from gpuwatchd.host.attributes import read_text
-from gpuwatchd.host.inventory import COMPUTE_DRIVERS
+from gpuwatchd.host.paths import host_file, link_target, read_host_text
 from gpuwatchd.host.stack.card_names import card_name
 from gpuwatchd.host.stack.ids_tables import read_ids_tables
 from gpuwatchd.host.stack.modules import read_module
-from gpuwatchd.host.stack.paths import host_file, link_target, read_host_text
+from gpuwatchd.host.vendors import all_vendors, compute_drivers
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import AmdCard, DeviceNode, HostStack, Space
@@ -31,9 +31,9 @@ def read_host_stack(sysroot: Path, sample: HostSample) -> HostStack:
     }
     tables = read_ids_tables(root, sorted(set(keys.values())))
     modules = {
-        vendor: read_module(root, name, sample.kernel_release)
-        for vendor, name in COMPUTE_DRIVERS.items()
-        if any(gpu.vendor == vendor for gpu in managed)
+        vendor.name: read_module(root, vendor.driver, sample.kernel_release)
+        for vendor in all_vendors()
+        if any(gpu.vendor == vendor.name for gpu in managed)
     }
     return HostStack(
         own_root=not root,
@@ -49,7 +49,8 @@ def read_host_stack(sysroot: Path, sample: HostSample) -> HostStack:
 
 
 def _read_nodes(root: str) -> tuple[DeviceNode, ...]:
-    nodes = msgspec.convert(list_nodes(root), tuple[DeviceNode, ...])
+    patterns = [pattern for vendor in all_vendors() for pattern in vendor.nodes.patterns]
+    nodes = msgspec.convert(list_nodes(patterns, root), tuple[DeviceNode, ...])
     # Under a sysroot, our own names for the host's groups mean nothing.
     lines = read_host_text(root, "/etc/group").splitlines() if root else []
     if not lines:
@@ -63,4 +64,4 @@ def _is_sleeping_bystander(root: str, gpu: Gpu) -> bool:
         return False
     device = f"{root}/sys/bus/pci/devices/{gpu.pci_address}"
     driver = os.path.basename(link_target(f"{device}/driver") or "")
-    return driver in COMPUTE_DRIVERS.values() and read_text(f"{device}/power/runtime_status") == "suspended"
+    return driver in compute_drivers() and read_text(f"{device}/power/runtime_status") == "suspended"

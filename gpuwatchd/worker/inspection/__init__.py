@@ -17,14 +17,16 @@ from .space import measure_space
 from .variables import gpu_variables
 
 
-def inspect(options: dict[str, Any]) -> dict[str, Any]:
+def inspect(options: dict[str, Any], vendors: dict[str, Any]) -> dict[str, Any]:
     from ..facts import build_vendor
 
-    vendor = build_vendor()
+    vendor = build_vendor(vendors)
+    masks = [name for each in vendors.values() for name in each["visibility_variables"]]
+    nodes = [pattern for each in vendors.values() for pattern in each["node_patterns"]]
     parts: dict[str, Any] = {
-        "variables": gpu_variables,
+        "variables": partial(gpu_variables, masks),
         "account": describe_account,
-        "nodes": list_nodes,
+        "nodes": partial(list_nodes, nodes),
         "build": describe_build,
         "shared_memory": partial(measure_space, "/dev/shm"),
         "caches": partial(examine_caches, vendor),
@@ -32,7 +34,7 @@ def inspect(options: dict[str, Any]) -> dict[str, Any]:
     if vendor == "amd" and options["cards"]:
         parts["libdrm"] = partial(find_ids_table, options["cards"])
     if vendor in options["countable_vendors"]:
-        parts["runtime"] = count_devices
+        parts["runtime"] = partial(count_devices, vendors[vendor]["device_type"])
     facts: dict[str, Any] = {"failures": {}}
     for name, part in parts.items():
         try:

@@ -27,11 +27,12 @@ def describe_build() -> dict[str, Any]:
     }
 
 
-def count_devices() -> dict[str, Any]:
+def count_devices(device_type: str) -> dict[str, Any]:
     import torch
 
+    module = getattr(torch, device_type)
     # device_count() may ask NVML or AMD SMI, which see GPUs that the runtime cannot use.
-    count = getattr(torch._C, "_cuda_getDeviceCount", torch.cuda.device_count)
+    count = getattr(torch._C, f"_{device_type}_getDeviceCount", module.device_count)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -43,6 +44,6 @@ def count_devices() -> dict[str, Any]:
         "devices": devices,
         "complaints": [text[:500] for text in complaints[:3]],
         # The public call is harmless now, and stands in should torch drop the private one.
-        "architectures": torch.cuda.get_arch_list() if devices else [],
+        "architectures": getattr(module, "get_arch_list", list)() if devices else [],
         "libcuda": find_libcuda(),
     }

@@ -8,10 +8,7 @@ import os
 import pwd
 import re
 import stat
-from typing import Any
-
-_NODE = re.compile(r"/dev/(kfd|dri/renderD\d+|nvidia(\d+|ctl|-uvm))")
-_FOLDERS = ("/dev", "/dev/dri")
+from typing import Any, Sequence
 
 
 def describe_account() -> dict[str, Any]:
@@ -21,14 +18,16 @@ def describe_account() -> dict[str, Any]:
     return {"uid": os.geteuid(), "name": name, "gids": sorted({os.getegid(), *os.getgroups()})}
 
 
-def list_nodes(root: str = "") -> list[dict[str, Any]]:
+def list_nodes(patterns: Sequence[str], root: str = "") -> list[dict[str, Any]]:
+    """Each of `patterns` is a path whose last part is a regular expression."""
+    wanted = re.compile("|".join(patterns))
     nodes = []
-    for folder in _FOLDERS:
+    for folder in sorted({os.path.dirname(pattern) for pattern in patterns}):
         try:
             paths = sorted(f"{folder}/{name}" for name in os.listdir(root + folder))
         except OSError:
             continue
-        for path in filter(_NODE.fullmatch, paths):
+        for path in filter(wanted.fullmatch, paths):
             with contextlib.suppress(OSError):
                 nodes.append({"path": path, **_describe(root + path)})
     return nodes

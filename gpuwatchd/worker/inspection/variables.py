@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import os
+from typing import Sequence
 
-_NAMES = ("GPU_DEVICE_ORDINAL", "LD_LIBRARY_PATH", "LD_PRELOAD", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
+_NAMES = ("LD_LIBRARY_PATH", "LD_PRELOAD", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")
 
 
-def gpu_variables() -> dict[str, str]:
+def gpu_variables(masks: Sequence[str]) -> dict[str, str]:
+    """`masks` are the vendors' visibility variables."""
+    names = {*_NAMES, *masks}
     return {
         name: value
         for name, value in os.environ.items()
-        if name in _NAMES or name.endswith("_VISIBLE_DEVICES") or name.startswith("HSA_OVERRIDE_GFX_VERSION")
+        if name in names or name.endswith("_VISIBLE_DEVICES") or name.startswith("HSA_OVERRIDE_GFX_VERSION")
     }

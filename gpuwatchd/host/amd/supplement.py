@@ -21,8 +21,8 @@ _FIELDS = (
     "pcie_replays",
     "routes",
 )
-# After each failure in a row it rests twice as long, starting at one timeout.
-_LONGEST_REST_SECONDS = 3600.0
+# After each failure in a row the back-off doubles, starting at one timeout.
+_LONGEST_BACKOFF_SECONDS = 3600.0
 
 
 class SmiSupplement:
@@ -30,7 +30,7 @@ class SmiSupplement:
         self._timeout = timeout
         self._installed = importlib.util.find_spec("pyrsmi") is not None
         self._failure: CollectorStatus | None = None
-        self._rest_seconds = timeout
+        self._backoff_seconds = timeout
         self._retry_at = 0.0
 
     def add_to(self, survey: Survey, sampler: SamplerProcess) -> None:
@@ -43,7 +43,7 @@ class SmiSupplement:
             survey.collectors.append(self._failure)
             return
         may_open = not any(gpu.state in ("suspended", "hung") for gpu in cards)
-        request = SmiRequest(missing=missing, may_open=may_open, timeout=self._timeout)
+        request = SmiRequest(vendor="amd", missing=missing, may_open=may_open, timeout=self._timeout)
         try:
             answer = sampler.ask(request, SmiAnswer, self._timeout + 2)
         except SamplerError as error:
@@ -52,10 +52,10 @@ class SmiSupplement:
             name="pyrsmi", duration_seconds=time.monotonic() - started, error=answer.error
         )
         if answer.error:
-            self._failure, self._retry_at = status, time.monotonic() + self._rest_seconds
-            self._rest_seconds = min(2 * self._rest_seconds, _LONGEST_REST_SECONDS)
+            self._failure, self._retry_at = status, time.monotonic() + self._backoff_seconds
+            self._backoff_seconds = min(2 * self._backoff_seconds, _LONGEST_BACKOFF_SECONDS)
         else:
-            self._failure, self._rest_seconds = None, self._timeout
+            self._failure, self._backoff_seconds = None, self._timeout
         if answer.error or answer.cards:
             survey.collectors.append(status)
         for address, card in answer.cards.items():

@@ -2,6 +2,8 @@
 
 import os
 
+# Enough of a file that names a version.
+SHORT_FILE_BYTES = 1 << 14
 _MAX_LINKS = 40
 
 
