@@ -17,6 +17,8 @@ _BUSY_RATIO = 0.5
 
 
 class GpuChecks:
+    """One pass of the checks over a GPU's readings, against its trend so far and the thresholds."""
+
     def __init__(self, gpu: Gpu, sample: HostSample, before: GpuTrend, thresholds: Thresholds) -> None:
         self._gpu, self._sample, self._before, self._thresholds = gpu, sample, before, thresholds
         self._readings = sample.readings[gpu.id]

@@ -25,13 +25,17 @@ _COMPRESSED = (".gz", ".xz", ".bz2", ".zst", ".zip")
 
 
 class FilePosition(Struct, frozen=True, array_like=True):
+    """How far one log file has been read."""
+
     offset: int
     # The checksum of the bytes just before `offset`. It changes when the file is emptied or replaced.
     mark: int
 
 
 class Positions(Struct, kw_only=True):
-    # What a pattern matches when it is first configured is old news.
+    """How far all job logs have been read. It is stored, so a restart reads nothing twice."""
+
+    # Those already followed. What a newly configured pattern matches was written earlier, and is skipped.
     patterns: list[str] = []
     # By inode, which a rename keeps.
     files: dict[str, FilePosition] = {}
@@ -45,6 +49,8 @@ class _Growing:
 
 
 class JobLogs:
+    """Follows the files that match some glob patterns, and yields what is added to them."""
+
     def __init__(self, patterns: Sequence[str], positions: Positions) -> None:
         self.positions = positions
         self._patterns = list(patterns)

@@ -1,4 +1,4 @@
-"""Whether the job behind a hold is still there."""
+"""Whether the process or Slurm job for which probing was paused is still running."""
 
 import contextlib
 import glob

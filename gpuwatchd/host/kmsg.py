@@ -13,6 +13,8 @@ _FIRST_USER_PRIORITY = 8
 
 
 class KernelRecord(NamedTuple):
+    """One message of the kernel's log."""
+
     sequence: int
     uptime_seconds: float
     # Empty for what user space wrote.
@@ -28,7 +30,7 @@ def parse_record(line: bytes) -> KernelRecord | None:
 
 
 class KernelLog:
-    """Starts at the oldest record that the kernel still has."""
+    """A non-blocking reader of /dev/kmsg. It starts at the oldest record that the kernel still has."""
 
     def __init__(self, sysroot: Path) -> None:
         self.path = sysroot / "dev/kmsg"

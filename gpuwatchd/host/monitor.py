@@ -27,7 +27,10 @@ _LONGEST_RESTART_WAIT_SECONDS = 3600.0
 
 
 class HostMonitor:
-    """Every method is thread-safe, takes bounded time and does not raise for a driver's sake."""
+    """Samples the machine's GPUs, from the PCI bus and through the sampler process.
+
+    Every method is thread-safe, takes bounded time and does not raise when a driver fails.
+    """
 
     def __init__(self, sysroot: Path, settings: TelemetrySettings, exclude: Sequence[str] = ()) -> None:
         self._sysroot = str(sysroot.absolute()).rstrip("/")
@@ -63,7 +66,7 @@ class HostMonitor:
             return Activity()
         function = next((each for each in self._bus.gpus if each.address == gpu.pci_address), None)
         try:
-            sampler = self._slot.get(epoch, hurried=True)
+            sampler = self._slot.get(epoch, urgent=True)
             young = not sampler.has_answered and time.monotonic() - sampler.started < _COLD_ACTIVITY_SECONDS
             timeout = _COLD_ACTIVITY_SECONDS if young else ACTIVITY_SECONDS
             request = ActivityRequest(gpu=gpu, function=function, timeout=timeout)
@@ -121,7 +124,7 @@ class HostMonitor:
         try:
             survey = self._ask(sampler, request)
         except SamplerGone:
-            # One that had been working and has died since, perhaps killed by hand, gets a successor at once.
+            # One that had been working and has died since, perhaps killed by hand, is replaced at once.
             if not sampler.has_answered:
                 raise
             survey = Survey(outdated=True)

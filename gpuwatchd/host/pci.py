@@ -15,6 +15,8 @@ _GPU_CLASSES = (0x03, 0x12)
 
 
 class PciFunction(Struct, frozen=True, kw_only=True):
+    """A GPU as the PCI bus shows it, whether or not a driver is bound."""
+
     address: str
     vendor: Vendor
     # Its sysfs folder, with links resolved.
@@ -38,12 +40,16 @@ class PciFunction(Struct, frozen=True, kw_only=True):
 
 
 class Bus(Struct, frozen=True, kw_only=True):
+    """The result of one scan of the PCI bus."""
+
     gpus: tuple[PciFunction, ...] = ()
     # False where no PCI device at all can be seen, so that finding no GPU proves nothing.
     visible: bool = False
 
 
 class BusScanner:
+    """Finds the known vendors' GPUs in sysfs."""
+
     def __init__(self, sysroot: str) -> None:
         self._sys = f"{sysroot}/sys"
         self._vendors: dict[int | None, Vendor] = {vendor.pci_id: vendor.name for vendor in all_vendors()}

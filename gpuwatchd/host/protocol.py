@@ -18,6 +18,8 @@ SURVEY_TIMEOUTS = 5
 
 
 class SurveyRequest(Struct, frozen=True, kw_only=True, tag=True):
+    """A request to list and read every GPU."""
+
     bus: Bus
     # The previous sample's cards, which name a GPU that no longer says who it is.
     known: tuple[Gpu, ...]
@@ -26,6 +28,8 @@ class SurveyRequest(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Survey(Struct, kw_only=True):
+    """The answer to a SurveyRequest, from one vendor or from all. Most fields go into a HostSample."""
+
     gpus: list[Gpu] = []
     gpu_signs: list[str] = []
     lost_without_address: list[str] = []
@@ -41,12 +45,16 @@ class Survey(Struct, kw_only=True):
 
 
 class ActivityRequest(Struct, frozen=True, kw_only=True, tag=True):
+    """A request to tell who is using one GPU now."""
+
     gpu: Gpu
     function: PciFunction | None
     timeout: float
 
 
 class SmiRequest(Struct, frozen=True, kw_only=True, tag=True):
+    """A request for readings from a vendor's second library, such as pyrsmi."""
+
     vendor: str
     # By PCI address, the fields of Readings that sysfs did not give.
     missing: dict[str, tuple[str, ...]]
@@ -56,11 +64,15 @@ class SmiRequest(Struct, frozen=True, kw_only=True, tag=True):
 
 
 class SmiCard(Struct, frozen=True, kw_only=True):
+    """What the second library says of one card."""
+
     name: str | None
     readings: Readings
 
 
 class SmiAnswer(Struct, frozen=True, kw_only=True):
+    """The answer to an SmiRequest, by PCI address."""
+
     cards: dict[str, SmiCard] = {}
     error: str | None = None
 
@@ -69,6 +81,8 @@ Request = SurveyRequest | ActivityRequest | SmiRequest
 
 
 class Question(Struct, frozen=True):
+    """A request, with the number that its answer will carry."""
+
     number: int
     request: Request
 

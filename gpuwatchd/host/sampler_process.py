@@ -42,7 +42,10 @@ class _Answer(msgspec.Struct):
 
 
 class SamplerProcess:
-    """One thread starts, feeds and stops the child, since the kernel ties a child to its starter."""
+    """A sampler child, which any thread may ask.
+
+    One thread starts, feeds and stops it, since the kernel ties a child to the thread that started it.
+    """
 
     def __init__(self, sysroot: str) -> None:
         self.started = time.monotonic()
@@ -128,6 +131,8 @@ class SamplerProcess:
 
 
 class SamplerSlot:
+    """Keeps at most one sampler, and decides when another may replace it."""
+
     def __init__(self, sysroot: str) -> None:
         self._sysroot = sysroot
         self._lock = threading.Lock()
@@ -136,9 +141,9 @@ class SamplerSlot:
         self.epoch = 0
         self.inherited: list[Survivor] = []
 
-    def get(self, epoch: int, *, hurried: bool = False) -> SamplerProcess:
-        """The running sampler, or a new one. A hurried caller does not wait while one is being stopped."""
-        if not self._lock.acquire(timeout=0.05 if hurried else -1):
+    def get(self, epoch: int, *, urgent: bool = False) -> SamplerProcess:
+        """The running sampler, or a new one. An urgent caller does not wait while one is being stopped."""
+        if not self._lock.acquire(timeout=0.05 if urgent else -1):
             raise SamplerError("the sampler is being replaced")
         try:
             if epoch != self.epoch:
@@ -146,7 +151,7 @@ class SamplerSlot:
             old = self._sampler
             if old and not old.failure:
                 return old
-            if old and hurried and time.monotonic() - old.started < _SHORTEST_LIFE_SECONDS:
+            if old and urgent and time.monotonic() - old.started < _SHORTEST_LIFE_SECONDS:
                 raise SamplerError(old.failure)
             if survivors := (old and old.stop()) or [each for each in self.inherited if each.alive()]:
                 raise SamplerError(f"the last sampler (PID {survivors[0].pid}) is stuck and cannot be killed")

@@ -11,6 +11,8 @@ _RUNTIME_NAMES = {"amd": "rocm", "nvidia": "cuda"}
 
 
 class Environment(Struct, frozen=True, kw_only=True):
+    """A configured way to start a Python that has torch."""
+
     name: str
     # "default" is the daemon's own Python, used when nothing is configured.
     kind: Literal["default", "python", "command"]
@@ -20,6 +22,8 @@ class Environment(Struct, frozen=True, kw_only=True):
 
 
 class Software(Struct, frozen=True, kw_only=True):
+    """The versions that a worker found in its environment."""
+
     executable: str
     python: str
     torch: str

@@ -23,6 +23,8 @@ GpuState = Literal[
 
 
 class Gpu(Struct, frozen=True, kw_only=True):
+    """A card, a partition of one, or the CPU on a machine without GPUs."""
+
     # The PCI address in lower case, with a suffix for a partition or MIG instance; or "cpu".
     id: str
     vendor: Vendor

@@ -8,6 +8,8 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
 
 class HostSample(Struct, frozen=True, kw_only=True):
+    """The machine's GPUs, with their readings and users, at one moment."""
+
     # Unix time.
     taken: float
     # Every GPU that the bus or a vendor interface shows, unmanaged ones included, by id.

@@ -17,6 +17,8 @@ class IdsTable(Struct, frozen=True, kw_only=True):
 
 
 class DeviceNode(Struct, frozen=True, kw_only=True):
+    """A GPU's file under /dev, with its ownership and mode."""
+
     path: str
     mode: int
     uid: int
@@ -28,6 +30,8 @@ class DeviceNode(Struct, frozen=True, kw_only=True):
 
 
 class Space(Struct, frozen=True, kw_only=True):
+    """The size and free space of a file system."""
+
     # Equal for two folders on one file system.
     device: int
     total_bytes: int
@@ -46,6 +50,8 @@ class KernelModule(Struct, frozen=True, kw_only=True):
 
 
 class AmdCard(Struct, frozen=True, kw_only=True):
+    """An AMD card, with its key in amdgpu.ids and its real product name."""
+
     gpu: str
     # DEVICE:REVISION, in hex.
     key: str
@@ -53,6 +59,8 @@ class AmdCard(Struct, frozen=True, kw_only=True):
 
 
 class HostStack(Struct, frozen=True, kw_only=True):
+    """What the stack checks read on the host, outside any environment."""
+
     # False under a sysroot, where an environment's /dev is not the host's.
     own_root: bool = True
     amd_cards: tuple[AmdCard, ...] = ()
@@ -67,18 +75,24 @@ class HostStack(Struct, frozen=True, kw_only=True):
 
 
 class Account(Struct, frozen=True, kw_only=True):
+    """The user that a worker runs as."""
+
     uid: int
     name: str | None = None
     gids: tuple[int, ...] = ()
 
 
 class RocmLibrary(Struct, frozen=True, kw_only=True):
+    """A ROCm shared library that torch has loaded."""
+
     path: str
     # Of the ROCm installation that it lies in.
     release: str | None = None
 
 
 class Build(Struct, frozen=True, kw_only=True):
+    """What an environment's torch was built for, and which GPU libraries it loads."""
+
     # sm_90, compute_90, gfx90a:xnack-
     architectures: tuple[str, ...] = ()
     rocm_release: str | None = None
@@ -87,7 +101,7 @@ class Build(Struct, frozen=True, kw_only=True):
 
 
 class Runtime(Struct, frozen=True, kw_only=True):
-    """What CUDA or HIP said when asked how many GPUs there are."""
+    """What the GPU runtime, such as CUDA, said when asked how many GPUs there are."""
 
     devices: int
     complaints: tuple[str, ...] = ()
@@ -96,6 +110,8 @@ class Runtime(Struct, frozen=True, kw_only=True):
 
 
 class Libdrm(Struct, frozen=True, kw_only=True):
+    """The libdrm that an environment loads, and where that looks for amdgpu.ids."""
+
     library: str | None = None
     # Empty if the library carries its own table.
     built_in: tuple[str, ...] = ()
@@ -112,6 +128,8 @@ class Libdrm(Struct, frozen=True, kw_only=True):
 
 
 class Cache(Struct, frozen=True, kw_only=True):
+    """A folder for downloaded models or compiled kernels, and whether it can be written."""
+
     name: str
     holds: Literal["models", "kernels"]
     path: str
@@ -127,7 +145,7 @@ class Cache(Struct, frozen=True, kw_only=True):
 
 
 class Inspection(Struct, frozen=True, kw_only=True):
-    """Each part is None or empty if it was not asked for, or failed."""
+    """What a worker found in its environment. A part is None or empty if it failed or was not asked for."""
 
     variables: dict[str, str] = {}
     account: Account | None = None

@@ -8,6 +8,8 @@ RecoveryAction = Literal["none", "reset", "reboot", "drain"]
 
 
 class Temperature(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One sensor's temperature, and the limits at which the GPU acts."""
+
     sensor: str
     celsius: float
     slowdown_celsius: float | None = None
@@ -42,6 +44,8 @@ class Route(Struct, frozen=True, kw_only=True):
 
 
 class Readings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One GPU's sensors and counters at one moment."""
+
     utilization_ratio: float | None = None
     # The share of time in which memory was read or written.
     memory_busy_ratio: float | None = None
@@ -77,6 +81,8 @@ class Readings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class XidEvent(Struct, frozen=True, kw_only=True):
+    """An Xid, NVIDIA's numbered error, that NVML reported for a GPU."""
+
     gpu: str
     code: int
 

@@ -25,6 +25,8 @@ def managed_gpus(sample: HostSample) -> list[Gpu]:
 
 @dataclass(frozen=True, kw_only=True)
 class Scene:
+    """The input to one environment's stack checks: its software and inspection, and the host."""
+
     environment: Environment
     software: Software
     inspection: Inspection

@@ -17,6 +17,8 @@ _NOT_GIVEN = "this container or cgroup was not given the GPU"
 
 
 class Card(Struct, frozen=True, kw_only=True):
+    """A physical AMD card, with its partitions and its links to other cards."""
+
     gpu: Gpu
     function: PciFunction | None
     partitions: tuple[Gpu, ...] = ()

@@ -38,6 +38,8 @@ _LAYOUTS = {
 
 
 class GpuMetrics(Struct, frozen=True, kw_only=True):
+    """The readings taken from one card's gpu_metrics table."""
+
     energy_joules: float | None = None
     pcie: PcieLink = PcieLink()
     throttle_reasons: dict[str, bool] = {}
@@ -45,7 +47,7 @@ class GpuMetrics(Struct, frozen=True, kw_only=True):
 
 
 class GpuMetricsReader:
-    """For one card."""
+    """Reads one card's table, and remembers the counters that mean something only as differences."""
 
     def __init__(self) -> None:
         self._residencies: list[int | None] = [None] * len(_RESIDENCY_REASONS)

@@ -11,6 +11,8 @@ _XGMI_LINK = "11"
 
 
 class KfdNode(Struct, frozen=True, kw_only=True):
+    """A GPU, or a partition of one, as KFD (amdgpu's compute interface) lists it."""
+
     number: int
     # On a partitioned card the function's digit is the partition's number.
     address: str
@@ -24,12 +26,16 @@ class KfdNode(Struct, frozen=True, kw_only=True):
 
 
 class Topology(Struct, frozen=True, kw_only=True):
+    """The GPU nodes that KFD shows this process."""
+
     nodes: tuple[KfdNode, ...] = ()
     # How many more the device cgroup hides from us.
     denied: int = 0
 
 
 class TopologyReader:
+    """Reads KFD's topology, and caches it until KFD reports a change."""
+
     def __init__(self, sysroot: str) -> None:
         self._folder = f"{sysroot}/sys/class/kfd/kfd/topology"
         self._cached: tuple[object, Topology] | None = None

@@ -13,6 +13,8 @@ from gpuwatchd.model.activity import GpuProcess
 
 
 class KfdProcess(Struct, frozen=True, kw_only=True):
+    """A process that has /dev/kfd open, and what it uses on each GPU."""
+
     pid: int
     # By KFD's GPU id; None where the file could not be read.
     vram_bytes: dict[int, int | None]

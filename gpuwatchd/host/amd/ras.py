@@ -11,7 +11,7 @@ _MEMORY_BLOCK = "umc"
 
 
 class RasReader:
-    """For one card."""
+    """Reads one card's error counts and bad pages, and remembers which blocks have answered."""
 
     def __init__(self) -> None:
         # Some blocks never answer. A total that lacks one of the others would look like a counter reset.

@@ -40,6 +40,8 @@ _GETTERS: dict[str, tuple[str, Callable[[object], Any]]] = {
 
 
 class AmdSmi:
+    """The sampler's pyrsmi session, opened on first use."""
+
     def __init__(self) -> None:
         self._rocml: Any = None
         self._indices: dict[str, int] = {}

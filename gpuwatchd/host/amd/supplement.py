@@ -26,6 +26,8 @@ _LONGEST_BACKOFF_SECONDS = 3600.0
 
 
 class SmiSupplement:
+    """Asks the sampler for the pyrsmi readings that a survey lacks, and backs off after a failure."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._installed = importlib.util.find_spec("pyrsmi") is not None

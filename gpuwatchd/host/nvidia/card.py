@@ -1,4 +1,4 @@
-"""One look at the card that NVML has at an index."""
+"""Reading the card that NVML has at an index."""
 
 import time
 
@@ -18,7 +18,7 @@ from gpuwatchd.model.telemetry import Readings
 
 
 class CardReport(Struct, kw_only=True):
-    """Filled in step by step, so that a card that hangs or fails half-way has at least said who it is."""
+    """What was read of one card. It is filled in step by step, so a hang or error keeps the identity."""
 
     index: int
     gpu: Gpu | None = None

@@ -15,6 +15,8 @@ from gpuwatchd.model.telemetry import Readings
 
 
 class CardReader:
+    """Reads NVML's cards into a survey, each in a call with its own deadline."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         # What the latest call for each index has found so far.
@@ -22,13 +24,13 @@ class CardReader:
 
     def read(self, driver: Driver, request: SurveyRequest, bound: list[Gpu], survey: Survey) -> list[str]:
         """Add the cards to `survey` and return what went wrong."""
-        resting = _resting_by_index(driver.gpu_count, bound, request)
+        left_alone = _left_alone_by_index(driver.gpu_count, bound, request)
         indices = range(driver.gpu_count)
-        calls = {index: self._start(index, request) for index in indices if index not in resting}
+        calls = {index: self._start(index, request) for index in indices if index not in left_alone}
         reports = [
             self._finish(index, calls[index])
             if index in calls
-            else CardReport(index=index, gpu=replace(resting[index], index=index))
+            else CardReport(index=index, gpu=replace(left_alone[index], index=index))
             for index in indices
         ]
         failures.place_nameless(reports, bound, request.known)
@@ -77,7 +79,7 @@ def is_left_alone(gpu: Gpu, request: SurveyRequest) -> bool:
     return gpu.state in ("suspended", "unmanaged") or is_excluded(gpu, request.exclude)
 
 
-def _resting_by_index(count: int, bound: list[Gpu], request: SurveyRequest) -> dict[int, Gpu]:
+def _left_alone_by_index(count: int, bound: list[Gpu], request: SurveyRequest) -> dict[int, Gpu]:
     """The cards that must not be asked anything, not even for a handle."""
     if len(bound) == count:
         by_index = dict(enumerate(bound))

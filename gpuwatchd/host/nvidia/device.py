@@ -15,6 +15,8 @@ _FIELD_MEMBERS = {1: "uiVal", 2: "ulVal", 3: "ullVal", 4: "sllVal", 5: "siVal"}
 
 
 class Device:
+    """An NVML handle to a GPU or MIG instance, with getters that give None for what is unsupported."""
+
     def __init__(self, nvml: Nvml, handle: Any) -> None:
         self.nvml = nvml
         self.handle = handle

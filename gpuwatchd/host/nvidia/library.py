@@ -11,6 +11,7 @@ from gpuwatchd.host.attributes import label
 
 _SONAME = "libnvidia-ml.so.1"
 
+# NVML's return codes.
 INVALID_ARGUMENT = 2
 NOT_SUPPORTED = 3
 NO_PERMISSION = 4
@@ -26,13 +27,15 @@ UNKNOWN = 999
 
 
 class NvmlError(Exception):
+    """A failed NVML call, with its return code."""
+
     def __init__(self, code: int, text: str) -> None:
         super().__init__(f"NVML error {code}: {text}")
         self.code = code
 
 
 class Nvml:
-    """nvidia-ml-py, imported only where the library exists, which spares other machines its memory."""
+    """The NVML library. nvidia-ml-py is imported only where that exists, to save memory elsewhere."""
 
     def __init__(self) -> None:
         self.is_open = False

@@ -13,7 +13,7 @@ _RECOUNT_SECONDS = 60.0
 
 
 class NvLinkReader:
-    """For one card. States are read every time, and error counts once a minute."""
+    """Reads one card's NVLinks: their states every time, and their error counts once a minute."""
 
     def __init__(self) -> None:
         self._errors: dict[int, dict[str, int]] = {}

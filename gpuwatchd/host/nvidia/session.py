@@ -14,6 +14,8 @@ from gpuwatchd.host.sampler.calls import CallFailed, Calls
 
 
 class Driver(Struct, frozen=True, kw_only=True):
+    """What NVML says of the driver as a whole."""
+
     gpu_count: int
     version: str | None
     cuda_version: str | None
@@ -21,8 +23,10 @@ class Driver(Struct, frozen=True, kw_only=True):
 
 
 class Session:
+    """NVML from opening to closing, with the calls in progress and the state that depends on it."""
+
     def __init__(self, *, confined: bool) -> None:
-        # To a PID namespace, as in a container.
+        # Whether we are in a PID namespace of our own, as in a container.
         self.confined = confined
         self.calls = Calls()
         self.nvml = Nvml()

@@ -15,6 +15,8 @@ _MOST_PER_SURVEY = 256
 
 
 class XidListener:
+    """Subscribes to each GPU's Xid events, and queues them for the next survey."""
+
     def __init__(self, nvml: Nvml) -> None:
         self._nvml = nvml
         self._lock = threading.Lock()

@@ -16,10 +16,12 @@ T = TypeVar("T")
 
 
 class CallFailed(Exception):
-    pass
+    """A call raised an exception or did not return."""
 
 
 class CallHung(CallFailed):
+    """A call did not return by its deadline."""
+
     def __init__(self, seconds: float) -> None:
         super().__init__(
             f"no answer for {seconds:.3g} s" if seconds < 1 else f"no answer for {seconds:.0f} s"
@@ -28,6 +30,8 @@ class CallHung(CallFailed):
 
 
 class Call(Generic[T]):
+    """A function that runs on a thread of its own, and is waited for only until a deadline."""
+
     _value: T
 
     def __init__(self, work: Callable[[], T], timeout: float) -> None:
@@ -76,6 +80,8 @@ class Call(Generic[T]):
 
 
 class Calls:
+    """The latest call under each key, so that a stuck one is never started a second time."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._latest: dict[Hashable, Call[Any]] = {}

@@ -22,6 +22,8 @@ _SLURM_CGROUP = re.compile(r"slurm.*/job_(\d{1,20})\b")
 
 
 class Owners:
+    """Adds the user, Slurm job and worker tag to each process that a driver lists."""
+
     def __init__(self, sysroot: str) -> None:
         self._sysroot = sysroot
         self._users: dict[int, str] = {}
