@@ -6,8 +6,13 @@ from msgspec import Struct
 
 from gpuwatchd.model.gpu import Vendor
 
+# Stored and exported spellings. Any other vendor's runtime goes by the vendor's own name.
+_RUNTIME_NAMES = {"amd": "rocm", "nvidia": "cuda"}
+
 
 class Environment(Struct, frozen=True, kw_only=True):
+    """A configured way to start a Python that has torch."""
+
     name: str
     # "default" is the daemon's own Python, used when nothing is configured.
     kind: Literal["default", "python", "command"]
@@ -17,6 +22,8 @@ class Environment(Struct, frozen=True, kw_only=True):
 
 
 class Software(Struct, frozen=True, kw_only=True):
+    """The versions that a worker found in its environment."""
+
     executable: str
     python: str
     torch: str
@@ -34,7 +41,7 @@ class Software(Struct, frozen=True, kw_only=True):
     def runtime(self) -> str:
         if self.vendor == "cpu":
             return "cpu"
-        return f"{'rocm' if self.vendor == 'amd' else 'cuda'} {self.runtime_version}"
+        return f"{_RUNTIME_NAMES.get(self.vendor, self.vendor)} {self.runtime_version}"
 
 
 class OpenedDevice(Struct, frozen=True, kw_only=True):

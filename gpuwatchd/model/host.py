@@ -1,4 +1,4 @@
-"""One look at the machine."""
+"""One sample of the machine."""
 
 from msgspec import Struct
 
@@ -8,9 +8,11 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
 
 class HostSample(Struct, frozen=True, kw_only=True):
+    """The machine's GPUs, with their readings and users, at one moment."""
+
     # Unix time.
     taken: float
-    # Every AMD or NVIDIA GPU that the bus or a vendor interface shows, unmanaged ones included, by id.
+    # Every GPU that the bus or a vendor interface shows, unmanaged ones included, by id.
     gpus: tuple[Gpu, ...] = ()
     # Why there may be GPUs although none is listed, such as a loaded driver that does not answer.
     gpu_signs: tuple[str, ...] = ()
