@@ -20,8 +20,8 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import Event
 from gpuwatchd.store.database import Store
 from tests.doubles import nvml
-from tests.faults.rig import USERS_FAULT, Rig, kernel_failures, passes
-from tests.lab import causes, eventually
+from tests.faults.rig import USERS_FAULT, kernel_failures, passes, quick_level_lab
+from tests.lab import Lab, causes, eventually
 
 HISTORY_MIB = 1
 # Free pages are reused, not returned, and the write-ahead log is emptied at 4 MiB.
@@ -46,7 +46,7 @@ class Reading(NamedTuple):
 
 
 class Soak:
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Lab) -> None:
         self.rig = rig
         self.gpus = [rig.add_nvidia() for _ in range(6)]
         self.cards = [rig.add_amd() for _ in range(2)]
@@ -196,7 +196,7 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=30, help=f"at least {FEWEST_CYCLES} cycles run")
     minutes = parser.parse_args().minutes
     readings: list[Reading] = []
-    with tempfile.TemporaryDirectory() as folder, contextlib.closing(Rig(Path(folder))) as rig:
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(quick_level_lab(Path(folder))) as rig:
         soak = Soak(rig)
         print(*(f"{name:>12}" for name in Reading._fields))
         while len(readings) < FEWEST_CYCLES or readings[-1].minutes < minutes:

@@ -1,12 +1,26 @@
+import contextlib
+
 import pytest
 
 pytest.register_assert_rewrite("tests.lab")
 
+from tests.faults.rig import quick_level_lab  # noqa: E402
 from tests.lab import Lab  # noqa: E402
 
 
 @pytest.fixture
 def lab(tmp_path):
-    made = Lab(tmp_path)
-    yield made
-    made.close()
+    with contextlib.closing(Lab(tmp_path)) as made:
+        yield made
+
+
+@pytest.fixture
+def scripted(lab):
+    """Gives `lab` scripted workers, for a test that is not about torch."""
+    return lab.script_workers()
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with contextlib.closing(quick_level_lab(tmp_path)) as made:
+        yield made

@@ -1,9 +1,13 @@
 """A made-up machine, and the installed gpuwatchd run against it as a sysadmin would run it."""
 
+import contextlib
+import http.client
 import json
 import os
 import re
 import signal
+import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -18,6 +22,7 @@ from tests.doubles.nvml import NvmlStub
 from tests.doubles.sysfs import Sysroot, write
 
 REPOSITORY = Path(__file__).parent.parent
+DOUBLES = REPOSITORY / "tests/doubles"
 GPUWATCHD = str(Path(sys.executable).with_name("gpuwatchd"))
 HSA_EXCEPTION = (
     ":0:rocdevice.cpp :2993: Callback: Queue 0x7f00 aborting with error : "
@@ -63,7 +68,7 @@ class Interpreter:
 
     def __init__(self, plan: Path, gpus: list):
         self._plan, self._gpus, self._faults, self._planted = plan, gpus, [], 0
-        self.variables = {"PYTHONPATH": str(REPOSITORY / "tests/doubles/interpreter"), "TEST_PLAN": str(plan)}
+        self.variables = {"PYTHONPATH": str(DOUBLES / "interpreter"), "TEST_PLAN": str(plan)}
         self.save()
 
     def plant(self, at, do, **details):
@@ -82,9 +87,78 @@ class Interpreter:
         write(self._plan, json.dumps({"faults": self._faults, "gpus": self._gpus}))
 
 
+class ScriptedWorker(Interpreter):
+    """An environment without torch, whose workers report what the plan says. `set` changes the plan:
+
+    torch, transformers, components   the versions that it reports; its vendor is that of the lab's first GPU
+    outcome, flops_verified           of every case
+    slow               by visibility mask, or "" for all: how many times longer each call takes
+    top                the rung on which a throughput case settles, or -1 for the highest
+    broken             by case: the error that it gives; with `rungs_only`, only while it is being timed
+    all_measurements   results are as large as a real GPU's, with random errors and memory peaks
+    """
+
+    def __init__(self, folder: Path, name: str, gpus: list):
+        # Shared by the lab's scripted environments, so that they differ only in their plans.
+        self.prefix = folder / "scripted-venv"
+        self.executable = self.prefix / "bin/python"
+        self.site = self.prefix / "lib/python3/site-packages"
+        self._torch_file = self.site / "torch/version.py"
+        self._timing_log = folder / "timing-workers.log"
+        self._script = {
+            "name": name,
+            "torch_file": str(self._torch_file),
+            "timing_log": str(self._timing_log),
+            "torch": None,
+            "transformers": None,
+            "components": {},
+            "outcome": None,
+            "flops_verified": None,
+            "slow": {},
+            "top": 2,
+            "broken": {},
+            "rungs_only": False,
+            "all_measurements": False,
+            "ruined": False,
+        }
+        super().__init__(folder / f"{name}.json", gpus)
+        self.variables["PYTHONPATH"] = str(DOUBLES / "scripted_worker")
+        self.install("2.6.0")
+
+    def set(self, **script):
+        """Change the plan but none of the environment's files, as when a container's image is replaced."""
+        assert script.keys() <= self._script.keys()
+        self._script |= {"ruined": False, **script}
+        self.save()
+
+    def install(self, version, outcome="pass"):
+        """Replace torch's files too, which the daemon watches."""
+        # The plan goes first, or a worker could give the old outcome with the new files.
+        self.set(torch=version, outcome=outcome)
+        write(self._torch_file, f"__version__ = {version!r}")
+        self.executable.parent.mkdir(exist_ok=True)
+        if not self.executable.exists():
+            self.executable.symlink_to(sys.executable)
+
+    def ruin(self):
+        """Until the next `set`, its workers die before they report their software."""
+        self.set(ruined=True)
+
+    def timing_workers(self):
+        """The environment that each ran in, in order, over the whole lab."""
+        return self._timing_log.read_text().split() if self._timing_log.exists() else []
+
+    def save(self):
+        write(self._plan, json.dumps({"faults": self._faults, "gpus": self._gpus, **self._script}))
+
+
 class Lab:
     def __init__(self, folder: Path):
         self.folder = folder
+        self.state = folder / "state"
+        self.database = self.state / "state.db"
+        # Goes in front of every command.
+        self.wrapper = []
         self.root = Sysroot(folder / "root")
         self.root.write("dev/kmsg", b"")
         self.nvml = NvmlStub(folder / "nvml")
@@ -121,6 +195,17 @@ class Lab:
         }
         self.settings["environment"].append(entry | (keys or {"python": sys.executable}))
         return interpreter
+
+    def script_workers(self, name="lab", **script):
+        """Replace an environment's torch with scripted workers, adding the environment if it is new."""
+        if name not in self.interpreters:
+            self.add_environment(name)
+        worker = self.interpreters[name] = ScriptedWorker(self.folder, name, self.stand_ins)
+        worker.set(**script)
+        entry = next(each for each in self.settings["environment"] if each["name"] == name)
+        entry |= {"python": str(worker.executable), "env": worker.variables}
+        self.python = self.interpreters["lab"]
+        return worker
 
     def add_amd(self, **details):
         card = self.root.add_amd_card(**details)
@@ -160,6 +245,17 @@ class Lab:
             )
         self._kernel_records += len(messages)
 
+    def log_xid(self, gpu, code, times=1):
+        address = gpu.id.removesuffix(".0")
+        self.log_kernel(
+            *(f"NVRM: Xid (PCI:{address}): {code}, pid={4242 + n}, name=python" for n in range(times))
+        )
+
+    def set_clock(self, seconds_ahead):
+        """Call it once before starting what should follow it."""
+        write(self.folder / "clock", seconds_ahead)
+        self.variables |= {"PYTHONPATH": str(DOUBLES / "clock"), "TEST_CLOCK": str(self.folder / "clock")}
+
     def reboot(self, uptime_seconds=4000):
         self.root.set_boot(f"boot-{time.monotonic()}", uptime_seconds=uptime_seconds)
         self.root.write("dev/kmsg", b"")
@@ -167,7 +263,7 @@ class Lab:
 
     def start(self, command, *words, **options):
         self.save()
-        argv = [GPUWATCHD, command, "--config", str(self.config), *map(str, words)]
+        argv = [*self.wrapper, GPUWATCHD, command, "--config", str(self.config), *map(str, words)]
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(argv, env=self.variables, text=True, **(pipes | options))
 
@@ -185,6 +281,10 @@ class Lab:
     def check(self, *words):
         return self.json("check", *words)
 
+    def events(self, kind, *words):
+        events = self.json("events", "--limit", 10_000, *words)["events"]
+        return [event for event in events if event["kind"] == kind]
+
     def daemon(self, *words):
         self._daemons.append(Daemon(self, words))
         return self._daemons[-1].wait_until_serving()
@@ -201,7 +301,18 @@ class Lab:
         return found
 
     def workers(self):
-        return [process for process in self.processes() if "gpuwatchd-worker-" in _command_line(process)]
+        return [process for process in self.processes() if "gpuwatchd-worker-" in command_line(process)]
+
+    def samplers(self):
+        return [process for process in self.processes() if "sampler.server" in command_line(process)]
+
+    def stop_and_find_nothing_left(self, daemon):
+        assert daemon.stop() == 0
+        eventually(lambda: not self.processes(), "every process to end")
+
+    def database_is_sound(self):
+        with contextlib.closing(sqlite3.connect(self.database)) as connection:
+            return connection.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 
     def children_of(self, process):
         try:
@@ -216,11 +327,17 @@ class Lab:
             process.kill()
 
 
-def _command_line(process):
+def command_line(process):
     try:
         return " ".join(process.cmdline())
     except psutil.Error:
         return ""
+
+
+def ask(client, path, headers=None):
+    client.request("GET", path, headers=headers or {})
+    response = client.getresponse()
+    return response.status, response.read().decode()
 
 
 class Daemon:
@@ -235,19 +352,41 @@ class Daemon:
         return self._log.read_text()
 
     @property
+    def address(self):
+        host, port = re.findall(r"serving https?://(\S+):(\d+)/metrics", self.log)[-1]
+        return host, int(port)
+
+    @property
     def url(self):
         return re.findall(r"serving (http://\S+)/metrics", self.log)[-1]
 
     def wait_until_serving(self):
-        eventually(
-            lambda: "serving http" in self.log or self.process.poll() is not None, "the daemon to start"
-        )
+        started = re.compile("serving (http|on no port)")
+        eventually(lambda: started.search(self.log) or self.process.poll() is not None, "the daemon to start")
         assert self.process.poll() is None, self.log
         return self
 
     def get(self, path):
         with _LOOPBACK.open(self.url + path, timeout=_PATIENCE_SECONDS) as response:
             return response.read().decode()
+
+    def connect(self, tls=None, source="127.0.0.1"):
+        options = {"timeout": _PATIENCE_SECONDS, "source_address": (source, 0)}
+        if tls:
+            return http.client.HTTPSConnection(*self.address, context=tls, **options)
+        return http.client.HTTPConnection(*self.address, **options)
+
+    def ask(self, path, tls=None, headers=None):
+        client = self.connect(tls)
+        try:
+            return ask(client, path, headers)
+        finally:
+            client.close()
+
+    def raw(self, data=b""):
+        client = socket.create_connection(self.address, _PATIENCE_SECONDS)
+        client.sendall(data)
+        return client
 
     def status(self):
         return json.loads(self.get("/api/v1/status"))

@@ -9,7 +9,7 @@ from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import Result, Visit
 from gpuwatchd.rounds.rotation import Rotation, waiting_times
 from gpuwatchd.worker.cases import cases_of
-from tests.faults.rig import Rig, await_passes
+from tests.faults.rig import await_passes
 from tests.lab import eventually
 
 CASES = cases_of("attention", small=False)
@@ -78,13 +78,6 @@ def test_a_round_has_one_pattern_and_whatever_is_missing_or_has_failed_on_any_gp
     }
     for record in (None, replace(RECORD, outcome="crash")):
         assert not rotation.deferred(CASES, record, [], 600)
-
-
-@pytest.fixture
-def rig(tmp_path):
-    made = Rig(tmp_path)
-    yield made
-    made.close()
 
 
 def test_the_daemon_keeps_every_result_and_counts_only_the_work_of_each_round(rig):

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.lab import eventually
-from tests.serving.clients import serve
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def test_node_exporter_serves_the_verdict_while_the_daemon_lives_and_no_longer(l
     lab.configure("serving", textfile=str(folder / "gpuwatchd.prom"), amd_rocm_names="rocm-smi")
     healthy = f'gpuwatchd_gpu_health{{gpu="{card.id}",state="healthy"}} 1\n'
     for number in (signal.SIGTERM, signal.SIGKILL):
-        daemon = serve(lab)
+        daemon = lab.daemon()
         eventually(lambda: healthy in scrape(), "the verdict to reach node_exporter")
         # The file is rewritten many times meanwhile.
         for _ in range(100):

@@ -9,7 +9,7 @@ import urllib.request
 import yaml
 
 from tests.lab import REPOSITORY, eventually
-from tests.serving.clients import TOKEN, Authority, serve
+from tests.serving.clients import TOKEN, Authority
 
 
 def test_only_the_job_with_certificate_and_token_gets_the_metrics(lab):
@@ -25,7 +25,7 @@ def test_only_the_job_with_certificate_and_token_gets_the_metrics(lab):
         token_file="gpuwatchd.token",
     )
     lab.run("pause")
-    daemon = serve(lab)
+    daemon = lab.daemon()
 
     manual = (REPOSITORY / "docs/serving.md").read_text()
     job = yaml.safe_load(re.search(r"```yaml\n(.*?)```", manual, re.DOTALL)[1])

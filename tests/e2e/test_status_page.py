@@ -5,7 +5,7 @@ import zlib
 
 from tests.e2e.browser import render
 from tests.lab import HSA_EXCEPTION, eventually
-from tests.serving.clients import TOKEN, serve
+from tests.serving.clients import TOKEN
 
 HOSTILE = (
     '</td></table></style><script>document.title="ran"</script><img src=x onerror="document.title=`ran`">'
@@ -54,7 +54,7 @@ def test_hostile_text_stays_text_behind_a_token(lab):
     lab.python.plant("nll_loss_forward", "throw", text=f"{HSA_EXCEPTION} {HOSTILE}")
     (lab.folder / "token").write_text(TOKEN)
     lab.configure("serving", token_file="token")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     eventually(lambda: "is degraded" in daemon.log)
     lab.run("pause", "--reason", HOSTILE)
     eventually(lambda: "The host is" in daemon.log)

@@ -28,26 +28,26 @@ def halfway(rig):
 def test_wrong_numbers_from_a_half_installed_torch_are_not_the_next_gpus_and_end_with_its_repair(
     rig, halfway
 ):
-    rig.install("2.0.0", outcome="wrong_result")
+    rig.python.install("2.6.0", outcome="wrong_result")
     halfway.go_on()
     halfway.until(lambda status: "stack" in blames(status))
-    rig.install("2.0.0")
+    rig.python.install("2.6.0")
     halfway.until_health("healthy")
     assert "hardware" not in {event["finding"]["blame"] for event in rig.events("raised")}
 
 
 def test_a_deleted_environment_is_not_the_next_gpus_fault(rig, halfway):
-    shutil.rmtree(rig.folder / "venv")
+    shutil.rmtree(rig.python.prefix)
     halfway.go_on()
     status = halfway.until(lambda status: "does not exist" in str(status["findings"]))
     assert status["health"] == "degraded"
-    rig.install("2.1.0")
-    assert halfway.until_health("healthy")["environments"][0]["torch"] == "2.1.0"
+    rig.python.install("2.7.0")
+    assert halfway.until_health("healthy")["environments"][0]["torch"] == "2.7.0"
     assert "hardware" not in {event["finding"]["blame"] for event in rig.events("raised")}
     rig.stop_and_find_nothing_left(halfway)
 
 
-@pytest.mark.parametrize("version", ["2.1.0", None])
+@pytest.mark.parametrize("version", ["2.7.0", None])
 def test_an_image_that_is_replaced_or_deleted_between_two_gpus_is_not_the_second_ones_fault(rig, version):
     _, second = rig.add_nvidia(), rig.add_nvidia()
     rig.configure("probes", parallel=1)
@@ -58,9 +58,9 @@ def test_an_image_that_is_replaced_or_deleted_between_two_gpus_is_not_the_second
     daemon = rig.daemon()
     eventually(waiting)
     if version:
-        rig.install(version, outcome="wrong_result")
+        rig.python.install(version, outcome="wrong_result")
     else:
-        shutil.rmtree(rig.site)
+        shutil.rmtree(rig.python.site)
     signal.touch()
     status = daemon.until(lambda status: any(each["gpu"] == second.id for each in status["findings"]))
     assert (status["health"], "hardware" in blames(status)) == ("degraded", False)
@@ -73,9 +73,9 @@ def test_a_failure_during_an_upgrade_leaves_nothing_behind(rig):
     struck = rig.python.plant("case", "wrong", times=1)
     daemon = rig.daemon()
     eventually(waiting)
-    rig.install("2.1.0")
+    rig.python.install("2.7.0")
     signal.touch()
-    assert daemon.until_health("healthy")["environments"][0]["torch"] == "2.1.0"
+    assert daemon.until_health("healthy")["environments"][0]["torch"] == "2.7.0"
     assert (struck(), daemon.total("failures_total")) == (1, 0)
 
 
@@ -87,6 +87,6 @@ def test_installing_something_else_excuses_no_wrong_result(rig):
     daemon = rig.daemon()
     eventually(waiting)
     for folder in ("requests", "torch/__pycache__"):
-        (rig.site / folder).mkdir()
+        (rig.python.site / folder).mkdir()
     signal.touch()
     assert finding(daemon.until(causes), "wrong_result")["cleared_by"] == ["operator"]

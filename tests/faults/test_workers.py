@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from tests.doubles.unkillable import unkillable
-from tests.faults.rig import await_passes, command_line
-from tests.lab import causes, eventually, failures, finding
+from tests.faults.rig import await_passes
+from tests.lab import causes, command_line, eventually, failures, finding
 
 
 def resident_mib(daemon):

@@ -1,7 +1,7 @@
 """Two real daemons that between them export all that the rules and panels read."""
 
 from tests.lab import HSA_EXCEPTION, eventually
-from tests.upgrade.support import Stack
+from tests.upgrade.support import scripted_stack
 
 AMD, NVIDIA = "0000:63:00.0", "0000:1a:00.0"
 
@@ -13,7 +13,7 @@ def _start_job(lab, gpu, daemon):
 
 def upgraded_nvidia_host(lab):
     """Its new driver is slower and breaks a case. The workers are doubles, since a baseline takes many."""
-    gpu, stack = lab.add_nvidia(), Stack(lab, "lab")
+    gpu, stack = lab.add_nvidia(), scripted_stack(lab, "lab")
     stack.set(top=3)
     lab.configure("probes", interval="1s", full_interval="1s")
     first = lab.daemon()

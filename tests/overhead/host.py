@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import sys
 import time
 from pathlib import Path
 
@@ -13,9 +12,10 @@ from gpuwatchd.model.records import probe_key
 from gpuwatchd.store.database import Store
 from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES
 from tests.doubles.sysfs import gpu_metrics
-from tests.lab import REPOSITORY, Daemon, Lab, causes
+from tests.lab import Daemon, Lab, causes
 
 _PATIENCE_SECONDS = 540
+_PACKAGES = ("numpy", "triton", "tokenizers", "safetensors", "accelerate", "flash_attn", "blas", "dnn", "ccl")
 
 
 class SteadyHost(Lab):
@@ -32,13 +32,9 @@ class SteadyHost(Lab):
             else:
                 gpu.write_all({f"{gpu.hwmon}/temp{sensor}_input": 45_000 for sensor in (1, 2, 3)})
         self.nvml.save()
-        self.settings["environment"][0] |= {
-            "python": sys.executable,
-            "env": {
-                "PYTHONPATH": str(REPOSITORY / "tests/doubles/steady_interpreter"),
-                "TEST_VENDOR": vendor,
-            },
-        }
+        self.script_workers(
+            transformers="4.57.0", components=dict.fromkeys(_PACKAGES, "1.2.3"), top=-1, all_measurements=True
+        )
         self.settings |= {
             "silence": [],
             "telemetry": {"pyrsmi": False},
@@ -87,7 +83,7 @@ class SteadyHost(Lab):
         self.nvml.save()
 
     def _store(self) -> contextlib.AbstractContextManager[Store]:
-        return contextlib.closing(Store(self.folder / "state", HistorySettings()))
+        return contextlib.closing(Store(self.state, HistorySettings()))
 
     def _await_every_gpu(self, daemon: Daemon, series: str) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import serialization
 from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.daemon.access import load_access
 from gpuwatchd.model.errors import UsageError
-from tests.lab import eventually
-from tests.serving.clients import BEARER, TOKEN, Authority, ask, read_to_end, serve
+from tests.lab import ask, eventually
+from tests.serving.clients import BEARER, TOKEN, Authority, read_to_end
 
 GUARDED = ("/", "/metrics", "/api/v1/status", "/nope")
 
@@ -27,7 +27,7 @@ def test_the_token_guards_all_but_healthz_and_is_never_printed(resting_lab):
     lab = resting_lab
     (lab.folder / "token").write_text(f"\ufeff {TOKEN}\r\n")
     lab.configure("serving", token_file="token")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     assert [daemon.ask(path)[0] for path in GUARDED] == [401] * 4
     assert daemon.ask("/healthz") == (200, "ok\n")
     wrong = ("", "Bearer", TOKEN, f"Bearer {TOKEN[:-1]}", f"Bearer {TOKEN}0", f"Digest {TOKEN}", "Basic é=")
@@ -48,7 +48,7 @@ def test_client_certificates_guard_all_but_healthz(resting_lab, authority):
     resting_lab.configure(
         "serving", **authority.issue(), client_ca_file=str(authority.file), client_names=[" Prom.Example "]
     )
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     assert "gpuwatchd_build_info" in daemon.ask("/metrics", authority.client("prom.example"))[1]
     assert [daemon.ask(path, authority.client())[0] for path in GUARDED] == [403] * 4
     assert daemon.ask("/healthz", authority.client()) == (200, "ok\n")
@@ -67,7 +67,7 @@ def test_client_certificates_guard_all_but_healthz(resting_lab, authority):
 
 def test_a_failed_handshake_is_logged_with_its_reason(resting_lab, authority):
     resting_lab.configure("serving", **authority.issue(), client_ca_file=str(authority.file))
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     with pytest.raises((ssl.SSLError, ConnectionError)):
         daemon.ask("/metrics", authority.client("prom.example", not_after=datetime(2020, 1, 1)))
     eventually(lambda: "the TLS handshake failed: certificate has expired" in daemon.log, "the refusal")
@@ -78,7 +78,7 @@ def test_a_reload_rereads_certificates_and_token_and_a_bad_one_keeps_the_old(res
     token.write_text(TOKEN)
     files = authority.issue()
     lab.configure("serving", **files, token_file="token", client_ca_file=str(authority.file))
-    daemon = serve(lab)
+    daemon = lab.daemon()
     old_client = authority.client("prom.example")
     kept = daemon.connect(old_client)
     assert ask(kept, "/metrics", BEARER)[0] == 200

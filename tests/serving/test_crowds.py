@@ -9,8 +9,8 @@ import struct
 import psutil
 import pytest
 
-from tests.lab import eventually
-from tests.serving.clients import ask, read_to_end, serve
+from tests.lab import ask, eventually
+from tests.serving.clients import read_to_end
 
 CROWD = 500
 SCRAPE = b"GET /metrics HTTP/1.1\r\nHost: x\r\nConnection: close\r\n\r\n"
@@ -51,7 +51,7 @@ def test_no_crowd_costs_a_scrape_its_answer_or_its_connection(resting_lab, autho
     tls = authority.client() if scheme == "https" else None
     resting_lab.configure("serving", **(authority.issue() if tls else {}))
     with descriptor_limit(limit):
-        daemon = serve(resting_lab)
+        daemon = resting_lab.daemon()
     process = psutil.Process(daemon.process.pid)
     prometheus = daemon.connect(tls)
     assert ask(prometheus, "/metrics")[0] == 200
@@ -86,7 +86,7 @@ def test_clients_that_never_read_share_one_answer_and_hold_up_no_one(resting_lab
     monkeypatch.chdir(lab.folder / "state")
     lab.settings["silence"] = [{"cause": "crashed", "reason": "x" * 900_000}]
     lab.configure("telemetry", interval="1h")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     process = psutil.Process(daemon.process.pid)
     assert len(daemon.ask("/api/v1/status")[1]) > 900_000
     memory = process.memory_info().rss
@@ -103,7 +103,7 @@ def test_clients_that_never_read_share_one_answer_and_hold_up_no_one(resting_lab
 
 
 def test_odd_requests(resting_lab):
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     healthz = b"GET /healthz HTTP/1.1\r\nHost: x\r\n"
     for request, statuses in [
         (b"GET /healthz HTTP/1.0\r\n\r\n", [b"200"]),
@@ -126,7 +126,7 @@ def test_odd_requests(resting_lab):
 def test_clients_that_break_off_leave_no_connection_and_little_in_the_log(resting_lab, authority, scheme):
     tls = authority.client() if scheme == "https" else None
     resting_lab.configure("serving", **(authority.issue() if tls else {}))
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     process, logged = psutil.Process(daemon.process.pid), len(daemon.log.splitlines())
     many_names = b"GET /metrics?" + b"a=&" * 5000 + b" HTTP/1.0\r\n\r\n"
     openings = (
@@ -151,7 +151,7 @@ def test_clients_that_break_off_leave_no_connection_and_little_in_the_log(restin
 
 def test_a_client_that_has_closed_its_sending_side_gets_a_whole_answer(resting_lab):
     resting_lab.settings["silence"] = [{"cause": "crashed", "reason": "x" * 900_000}]
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     with socket.socket() as client:
         client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         client.connect(daemon.address)
@@ -161,7 +161,7 @@ def test_a_client_that_has_closed_its_sending_side_gets_a_whole_answer(resting_l
 
 
 def test_it_answers_again_after_running_out_of_descriptors(resting_lab):
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     process = psutil.Process(daemon.process.pid)
     limits = process.rlimit(resource.RLIMIT_NOFILE)
     process.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
@@ -180,7 +180,7 @@ def test_it_answers_again_after_running_out_of_descriptors(resting_lab):
 
 @pytest.mark.slow
 def test_a_client_that_stalls_is_dropped_but_a_scraper_may_rest(resting_lab):
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     prometheus = daemon.connect()
     ask(prometheus, "/metrics")
     with daemon.raw() as silent, daemon.raw(b"GET /") as stuck:

@@ -8,7 +8,6 @@ from gpuwatchd.daemon.page.document import status_page
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
 from tests.lab import eventually
-from tests.serving.clients import serve
 
 HOSTILE = '</td></style><script x="`y`">\u202e\x1b[2J&lt;'
 
@@ -92,7 +91,7 @@ def test_comparisons_holds_and_the_daemons_own_trouble_are_told():
 
 
 def test_the_page_follows_the_state_under_a_strict_policy(resting_lab):
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     client = daemon.connect()
     client.request("GET", "/")
     response = client.getresponse()

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from tests.lab import eventually
-from tests.serving.clients import serve
 
 # Runs the real command, in which the named function raises on its second call alone.
 BREAKING = """#!{python}
@@ -32,7 +31,7 @@ def test_any_exception_in_a_reload_keeps_the_old_configuration(resting_lab, monk
     command.write_text(BREAKING.format(python=sys.executable, function=function))
     command.chmod(0o755)
     monkeypatch.setattr("tests.lab.GPUWATCHD", str(command))
-    daemon = serve(lab)
+    daemon = lab.daemon()
     (lab.folder / "token").write_text("secret")
     lab.configure("serving", token_file="token")
     lab.settings["environment"][0]["name"] = "renamed"
@@ -53,7 +52,7 @@ def test_any_exception_in_a_reload_keeps_the_old_configuration(resting_lab, monk
 def test_a_second_daemon_is_told_of_the_first_and_disturbs_nothing(resting_lab):
     lab = resting_lab
     lab.configure("serving", textfile="a.prom")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     eventually((lab.folder / "a.prom").exists)
     taken = f"127.0.0.1:{daemon.address[1]}"
     for words, message in [
@@ -67,9 +66,9 @@ def test_a_second_daemon_is_told_of_the_first_and_disturbs_nothing(resting_lab):
 
 
 def test_an_address_that_cannot_be_had_keeps_the_old_port(resting_lab):
-    first = serve(resting_lab, "--state-dir", resting_lab.folder / "state")
+    first = resting_lab.daemon("--state-dir", resting_lab.folder / "state")
     resting_lab.run("pause", "--state-dir", resting_lab.folder / "other")
-    second = serve(resting_lab, "--state-dir", resting_lab.folder / "other")
+    second = resting_lab.daemon("--state-dir", resting_lab.folder / "other")
     resting_lab.settings["listen"] = f"127.0.0.1:{first.address[1]}"
     second.reload()
     assert "already in use" in second.status()["notes"][-1]

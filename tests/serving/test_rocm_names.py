@@ -8,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.doubles.sysfs import GIB
 from tests.host.test_rocm_smi import rocm_smi  # noqa: F401
 from tests.lab import eventually
-from tests.serving.clients import serve
 
 # The keys of rocm-smi's JSON from which that exporter takes each series.
 SOURCES = {
@@ -47,7 +46,7 @@ def test_cards_and_values_are_those_of_rocm_smi(lab, root, rocm_smi):  # noqa: F
     for address in ("0000:c1:00.0", "0000:43:00.0", "0000:83:00.0"):
         lab.add_amd(address=address)
     lab.configure("serving", amd_rocm_names="rocm-smi", textfile="a.prom")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     ours = eventually(lambda: by_card(daemon.get("/metrics")))
     theirs = json.loads(rocm_smi("--json --showuse --showpower --showtemp --showfan --showmeminfo vram"))
     assert len(ours) == 3
@@ -63,7 +62,7 @@ def test_partitions_and_excluded_cards_keep_their_numbers_and_other_vendors_have
     excluded, split, plain = lab.add_amd(), lab.add_amd(partitions=2), lab.add_amd()
     split.start_job(root.add_process(4242), 3 * GIB, partition=1)
     lab.settings["exclude"] = [excluded.id]
-    daemon = serve(lab)
+    daemon = lab.daemon()
     eventually(lambda: daemon.series("gpu_power_watts", gpu=plain.id))
     assert by_card(daemon.get("/metrics")) == {}
     lab.configure("serving", amd_rocm_names="amd-smi")

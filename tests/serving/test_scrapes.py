@@ -9,7 +9,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwatchd.daemon.families import exposition, family
 from tests.overhead.host import SteadyHost
-from tests.serving.clients import serve
 
 # What Prometheus 2.42 and 3.0 send.
 PROMETHEUS_2 = (
@@ -30,7 +29,7 @@ def daemon(tmp_path_factory):
     with contextlib.closing(SteadyHost(tmp_path_factory.mktemp("steady"), "amd", 1)) as host:
         host.configure("probes", full=False)
         host.configure("serving", amd_rocm_names="rocm-smi")
-        daemon = serve(host)
+        daemon = host.daemon()
         daemon.until_health("healthy")
         yield daemon
 

@@ -15,7 +15,7 @@ import pytest
 
 from gpuwatchd.daemon.systemd import Notifier
 from tests.lab import eventually
-from tests.serving.clients import PATIENCE_SECONDS, serve
+from tests.serving.clients import PATIENCE_SECONDS
 
 
 class Systemd:
@@ -54,7 +54,7 @@ def test_a_life_under_systemd(resting_lab, systemd):
     lab = resting_lab
     # Without a watchdog, whose feeds would fill the socket's short queue while we are not reading.
     lab.variables["NOTIFY_SOCKET"] = systemd.variables["NOTIFY_SOCKET"]
-    daemon = serve(lab)
+    daemon = lab.daemon()
     assert systemd.until("READY=1")[0].startswith("STATUS=UNKNOWN")
     before = time.monotonic()
     daemon.reload()
@@ -72,7 +72,7 @@ def test_a_life_under_systemd(resting_lab, systemd):
 def test_children_inherit_nothing_of_systemds(lab, systemd):
     lab.variables |= systemd.variables | {"WATCHDOG_PID": "1", "JOURNAL_STREAM": "1:2"}
     lab.add_amd()
-    daemon = serve(lab)
+    daemon = lab.daemon()
     sampler = eventually(lambda: psutil.Process(daemon.process.pid).children())[0]
     variables = sampler.environ()
     assert "TEST_LAB" in variables
@@ -83,7 +83,7 @@ def test_children_inherit_nothing_of_systemds(lab, systemd):
 
 def test_a_reload_that_hangs_starves_no_watchdog_and_delays_no_stop(resting_lab, systemd):
     resting_lab.variables |= systemd.variables
-    daemon = serve(resting_lab)
+    daemon = resting_lab.daemon()
     systemd.waiting()
     resting_lab.config.unlink()
     os.mkfifo(resting_lab.config)
@@ -161,7 +161,7 @@ def test_json_records_carry_a_findings_fields_and_the_flag_outranks_the_file(lab
     card = lab.add_amd()
     card.bind(None)
     lab.settings["log_format"] = "journal"
-    daemon = serve(lab, "--log-format", "json")
+    daemon = lab.daemon("--log-format", "json")
     eventually(lambda: f"{card.id} is failed" in daemon.log)
     assert daemon.stop() == 0
     records = [json.loads(line) for line in daemon.log.splitlines()]

@@ -9,7 +9,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpuwatchd.daemon.textfile import Textfile
 from tests.lab import eventually
-from tests.serving.clients import serve
 
 
 def values(file):
@@ -22,7 +21,7 @@ def test_with_no_port_the_file_is_kept_current_moves_on_reload_and_goes_on_stop(
     folder.mkdir()
     lab.settings["listen"] = " None "
     lab.configure("serving", textfile="node/a.prom")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     eventually((folder / "a.prom").exists)
     first = values(folder / "a.prom")["gpuwatchd_state_timestamp_seconds"]
     eventually(lambda: values(folder / "a.prom")["gpuwatchd_state_timestamp_seconds"] > first)
@@ -45,7 +44,7 @@ def test_with_no_port_the_file_is_kept_current_moves_on_reload_and_goes_on_stop(
 def test_a_folder_that_cannot_be_written_shows_and_mends_and_a_killed_daemon_leaves_no_file(resting_lab):
     lab, folder = resting_lab, resting_lab.folder / "node"
     lab.configure("serving", textfile="node/a.prom")
-    daemon = serve(lab)
+    daemon = lab.daemon()
     daemon.until(lambda status: f"cannot write {folder}/a.prom: No such file" in status["notes"][-1])
     assert [sample.value for sample in daemon.series("textfile_success")] == [0]
     folder.mkdir()

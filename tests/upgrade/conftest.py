@@ -1,8 +1,8 @@
 import pytest
 
-from tests.upgrade.support import Stack
+from tests.upgrade.support import scripted_stack
 
 
 @pytest.fixture
 def stack(lab):
-    return Stack(lab, "lab")
+    return scripted_stack(lab, "lab")

@@ -1,14 +1,9 @@
 """Made-up snapshots, and a lab whose stacks can be swapped."""
 
-import json
-import sys
-
 from msgspec.structs import asdict
 
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding, SnapshotGpu, Timing
-from tests.doubles.sysfs import write
-from tests.lab import REPOSITORY
 
 GPU = "0000:01:00.0"
 STEADY = (1.0, 1.002, 0.998, 1.001, 0.999, 1.003, 0.997, 1.0)
@@ -72,35 +67,9 @@ def kinds(comparison):
     return {(change["kind"], change["probe"], change["case"]) for change in comparison["changes"]}
 
 
-class Stack:
-    """An environment of `lab` whose workers are quick doubles."""
-
-    def __init__(self, lab, name):
-        self._file, self._log = lab.folder / f"stack-{name}.json", lab.folder / "workers.log"
-        self._state = {"torch": "2.6.0", "components": {}, "slow": {}, "top": 2, "broken": {}}
-        self.set(name=name, log=str(self._log))
-        self.packages = lab.folder / f"packages-{name}"
-        variables = {
-            "PYTHONPATH": f"{REPOSITORY / 'tests/doubles/timed_interpreter'}:{self.packages}",
-            "TEST_STACK": str(self._file),
-        }
-        if name not in lab.interpreters:
-            lab.add_environment(name)
-        entry = next(each for each in lab.settings["environment"] if each["name"] == name)
-        entry |= {"python": sys.executable, "env": variables}
-        lab.settings["silence"] = []
-        lab.configure("upgrade", workers=8)
-        lab.configure("isolate", automatic=False)
-
-    def set(self, **state):
-        self._state |= state
-        write(self._file, json.dumps(self._state))
-
-    def ruin(self):
-        """Until the next `set`, its workers die before they have said what they are."""
-        write(self._file, "")
-
-    def timing_workers(self):
-        """The stack that each ran in, in order, over the whole lab."""
-        lines = self._log.read_text().splitlines() if self._log.exists() else []
-        return [line.split()[0] for line in lines if "@" in line]
+def scripted_stack(lab, name):
+    """Give `lab` a scripted environment, with every case enabled and the fewest timing workers allowed."""
+    lab.settings["silence"] = []
+    lab.configure("upgrade", workers=8)
+    lab.configure("isolate", automatic=False)
+    return lab.script_workers(name)

@@ -167,7 +167,7 @@ def test_an_upgrade_after_which_no_worker_starts_regresses(lab, stack, start, up
     if upgraded == "host":
         lab.root.write("opt/rocm/.info/version", "6.4.1\n")
     else:
-        write(stack.packages / "torch-2.7.0.dist-info/METADATA", "")
+        write(stack.site / "torch-2.7.0.dist-info/METADATA", "")
     comparison, _ = verdict_after(start(), 0)
     assert (comparison["verdict"], comparison["changes"]["broke"]) == ("regressed", 4)
 

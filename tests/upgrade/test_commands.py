@@ -10,7 +10,7 @@ from gpuwatchd.store.locks import gpu_lock
 from gpuwatchd.upgrade.documents import encode_snapshot
 from tests.doubles.sysfs import write
 from tests.lab import HSA_EXCEPTION, eventually
-from tests.upgrade.support import Stack, kinds, result, run, slowed, snapshot, timing
+from tests.upgrade.support import kinds, result, run, scripted_stack, slowed, snapshot, timing
 
 GEMM = ("--probe", "gemm")
 ENTROPY = ("--probe", "cross_entropy")
@@ -95,7 +95,7 @@ def test_independent_snapshots_share_a_shape_and_can_be_listed_shown_and_deleted
 
 def test_two_live_environments_take_turns(lab, stack):
     lab.add_nvidia()
-    Stack(lab, "new").set(torch="2.7.0", slow={"": 1.1}, top=1)
+    scripted_stack(lab, "new").set(torch="2.7.0", slow={"": 1.1}, top=1)
     comparison = lab.json("compare", "--environment", "lab", "--environment", "new", *GEMM)
     assert stack.timing_workers() == ["lab", "new", "new", "lab"] * 4
     assert kinds(comparison) == {

@@ -10,7 +10,6 @@ from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Run
 from gpuwatchd.store.database import Store
 from gpuwatchd.upgrade.run_changes import RunComparison
-from tests.faults.rig import Rig
 
 EARLIER = Result(
     gpu="cpu",
@@ -55,13 +54,6 @@ def test_a_case_that_chose_another_size_is_unchanged(key):
     probe, _, case = key.partition("/")
     before = replace(EARLIER, probe=probe, case=case, shape={"m": 1024})
     assert changes(before, replace(before, shape={"m": 2048}, peak_memory_bytes=400 << 20)) == []
-
-
-@pytest.fixture
-def rig(tmp_path):
-    made = Rig(tmp_path)
-    yield made
-    made.close()
 
 
 @pytest.mark.parametrize(("revision", "health"), [(1, "healthy"), (2, "unknown")])

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from gpuwatchd.upgrade.documents import read_snapshot
-from tests.upgrade.support import Stack
+from tests.upgrade.support import scripted_stack
 
 HERE = Path(__file__).parent
 VERSION_1 = HERE / "snapshot-version-1.json"
@@ -31,7 +31,7 @@ def test_a_version_1_snapshot_opens_whole():
 
 def test_a_version_1_snapshot_is_compared_with_a_fresh_run(lab):
     lab.add_nvidia()
-    Stack(lab, "lab")
+    scripted_stack(lab, "lab")
     comparison = lab.json("compare", VERSION_1)
     assert [(each["kind"], each["case"]) for each in comparison["changes"]] == [
         ("fixed", "vocab16-fp16"),
