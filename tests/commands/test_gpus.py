@@ -42,11 +42,11 @@ def test_wrong_numbers_that_follow_one_gpu_are_its_own(lab, add):
     assert lab.check("--gpu", bad.uuid)["exit"] == 2
 
 
-def test_one_wrong_result_drains_nothing_until_it_comes_again(lab):
+def test_one_wrong_result_drains_nothing_until_it_comes_again(lab, scripted):
     _, bad = lab.add_amd(), lab.add_amd()
     verdicts = []
     for _ in range(2):
-        lab.python.plant(LOSS, "scale", by=1.5, gpu=bad.uuid, times=1)
+        scripted.plant("cross_entropy", "wrong", gpu=bad.uuid, times=1)
         status = lab.check()
         verdicts.append((status["health"], causes(status)))
     assert verdicts == [("degraded", {"wrong_result"}), ("failed", {"silent_corruption"})]
@@ -60,9 +60,9 @@ def test_a_failure_on_every_gpu_is_the_stacks(lab):
     assert set(healths(status).values()) == {"degraded"}
 
 
-def test_another_model_is_no_witness_against_a_gpu(lab):
+def test_another_model_is_no_witness_against_a_gpu(lab, scripted):
     _, odd = lab.add_amd(), lab.add_amd(name="AMD Instinct MI250X")
-    lab.python.plant(LOSS, "scale", by=1.5, gpu=odd.uuid)
+    scripted.plant("cross_entropy", "wrong", gpu=odd.uuid)
     status = lab.check()
     assert (status["exit"], finding(status, "wrong_result")["blame"]) == (1, "undetermined")
 
@@ -150,7 +150,7 @@ def test_a_case_that_hung_a_gpu_stays_suspended_until_it_is_cleared(lab):
         (nvml.VERSION_MISMATCH, "nvidia", "driver_library_mismatch"),
     ],
 )
-def test_a_dead_driver_fails_its_gpu_except_just_after_boot(lab, library, bound, cause):
+def test_a_dead_driver_fails_its_gpu_except_just_after_boot(lab, scripted, library, bound, cause):
     gpu = lab.add_nvidia()
     gpu.card.bind(bound)
     lab.nvml.set(error=library)
@@ -169,7 +169,7 @@ def test_a_dead_driver_is_reported_even_without_torch(lab):
     assert lab.check()["exit"] == 2
 
 
-def test_a_gpu_that_left_the_bus_is_failed_until_it_is_retired(lab):
+def test_a_gpu_that_left_the_bus_is_failed_until_it_is_retired(lab, scripted):
     kept, gone = lab.add_amd(), lab.add_amd()
     assert lab.check("--no-probes")["exit"] == 0
     gone.unplug()

@@ -10,9 +10,6 @@ import pytest
 from tests.doubles import nvml
 from tests.lab import causes, eventually, healths
 
-pytestmark = pytest.mark.slow
-
-LOSS = "nll_loss_forward"
 GIB = 1 << 30
 
 
@@ -31,6 +28,7 @@ def passes(daemon, gpu):
     return daemon.total("probe_runs_total", gpu=gpu.id, probe="cross_entropy", outcome="pass")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "reason"),
     [
@@ -41,23 +39,24 @@ def passes(daemon, gpu):
         ({"processes": None}, "cannot tell"),
     ],
 )
-def test_a_gpu_that_is_not_plainly_free_is_skipped_without_alarm(lab, values, reason):
+def test_a_gpu_that_is_not_plainly_free_is_skipped_without_alarm(lab, scripted, values, reason):
     lab.add_nvidia(**values)
-    opened = lab.python.plant("init", "say")
+    opened = scripted.plant("init", "say")
     status = lab.check()
     assert (status["health"], causes(status), opened()) == ("unknown", set(), 0)
     assert {result["outcome"] for result in status["results"]} == {"skipped"}
     assert reason in status["gpus"][0]["waiting"]
 
 
-def test_a_display_server_and_an_opted_in_exclusive_mode_are_no_obstacle(lab):
+@pytest.mark.slow
+def test_a_display_server_and_an_opted_in_exclusive_mode_are_no_obstacle(lab, scripted):
     gpu = lab.add_nvidia(compute_mode=nvml.EXCLUSIVE_PROCESS)
     gpu.start_job(lab.root.add_process(900, argv=("/usr/lib/xorg/Xorg",)), graphics=True)
     lab.configure("probes", when_exclusive=True)
     assert lab.check()["health"] == "healthy"
 
 
-def test_a_busy_gpu_waits_keeps_its_verdict_and_is_probed_when_it_falls_idle(lab):
+def test_a_busy_gpu_waits_keeps_its_verdict_and_is_probed_when_it_falls_idle(lab, scripted):
     idle, busy = lab.add_amd(), lab.add_amd()
     busy.start_job(lab.root.add_process(4242, user="ada", slurm_job=77))
     daemon = lab.daemon()
@@ -76,9 +75,9 @@ def test_a_busy_gpu_waits_keeps_its_verdict_and_is_probed_when_it_falls_idle(lab
 
 
 @pytest.mark.parametrize("add", ["add_amd", "add_nvidia"])
-def test_a_worker_gives_way_to_an_arriving_job_but_not_to_itself(lab, add):
+def test_a_worker_gives_way_to_an_arriving_job_but_not_to_itself(lab, scripted, add):
     gpu = getattr(lab, add)()
-    struck = lab.python.plant(LOSS, "hang_deaf")
+    struck = scripted.plant("cross_entropy", "hang_deaf")
     daemon = lab.daemon()
     eventually(struck)
     worker = max(lab.workers(), key=lambda process: process.create_time() + process.pid / 1e9)
@@ -94,6 +93,7 @@ def test_a_worker_gives_way_to_an_arriving_job_but_not_to_itself(lab, add):
     assert daemon.total("probe_runs_total", probe="cross_entropy", outcome="skipped") == 1
 
 
+@pytest.mark.slow
 def test_a_gpu_that_is_held_but_idle_gets_tiny_cases_only_by_choice(lab):
     gpu = lab.add_nvidia(processes=[(lab.root.add_process(4242), GIB)])
     lab.settings["silence"] = []
@@ -104,10 +104,11 @@ def test_a_gpu_that_is_held_but_idle_gets_tiny_cases_only_by_choice(lab):
     assert by_case["throughput-fp32"]["outcome"] == "skipped"
 
 
-def test_check_waits_for_the_daemons_round_on_a_gpu(lab):
+@pytest.mark.slow
+def test_check_waits_for_the_daemons_round_on_a_gpu(lab, scripted):
     gpu = lab.add_amd()
-    stuck = lab.python.plant(LOSS, "hang", times=1)
-    started = lab.python.plant("init", "say")
+    stuck = scripted.plant("cross_entropy", "hang", times=1)
+    started = scripted.plant("init", "say")
     daemon = lab.daemon()
     eventually(stuck)
     check = lab.start("check", "--gpu", gpu.id)
@@ -117,7 +118,8 @@ def test_check_waits_for_the_daemons_round_on_a_gpu(lab):
     assert (check.wait(), started()) == (0, 2)
 
 
-def test_a_sleeping_gpu_keeps_its_verdict_and_is_left_asleep(lab):
+@pytest.mark.slow
+def test_a_sleeping_gpu_keeps_its_verdict_and_is_left_asleep(lab, scripted):
     awake, asleep = lab.add_amd(), lab.add_amd()
     daemon = lab.daemon("--interval", "1s")
     daemon.until_health("healthy")
@@ -130,9 +132,10 @@ def test_a_sleeping_gpu_keeps_its_verdict_and_is_left_asleep(lab):
     assert (passes(daemon, asleep), healths(daemon.status())[asleep.id]) == (before, "healthy")
 
 
-def test_pausing_the_host_lets_a_driver_be_unloaded_without_alarm(lab):
+@pytest.mark.slow
+def test_pausing_the_host_lets_a_driver_be_unloaded_without_alarm(lab, scripted):
     gpu = lab.add_nvidia()
-    struck = lab.python.plant(LOSS, "hang_deaf")
+    struck = scripted.plant("cross_entropy", "hang_deaf")
     daemon = lab.daemon()
     eventually(struck)
     assert lab.nvml.is_held()
@@ -146,14 +149,15 @@ def test_pausing_the_host_lets_a_driver_be_unloaded_without_alarm(lab):
     assert "driver upgrade" in lab.run("status").stdout
     assert (lab.check()["exit"], lab.nvml.is_held()) == (3, False)
 
-    lab.python.heal()
+    scripted.heal()
     gpu.card.bind("nvidia")
     lab.nvml.set(error=None, driver="570.10")
     lab.run("resume")
     assert daemon.until_health("healthy")["gpus"][0]["driver"] == "570.10"
 
 
-def test_resume_releases_only_its_own_hold(lab):
+@pytest.mark.slow
+def test_resume_releases_only_its_own_hold(lab, scripted):
     held, free = lab.add_amd(), lab.add_amd()
     lab.run("pause", "--gpu", held.id, "--name", "fan")
     lab.run("pause", "--gpu", held.id.upper().removeprefix("0000:"))
@@ -162,7 +166,8 @@ def test_resume_releases_only_its_own_hold(lab):
     assert lab.json("resume", "--name", "fan")["holds"] == []
 
 
-def test_holds_end_with_their_time_their_job_or_not_at_all(lab):
+@pytest.mark.slow
+def test_holds_end_with_their_time_their_job_or_not_at_all(lab, scripted):
     lab.add_amd()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
         lab.run("pause", "--pid", job.pid, "--name", "process")
@@ -182,10 +187,10 @@ def test_holds_end_with_their_time_their_job_or_not_at_all(lab):
     eventually(lambda: holds() == {"operator"})
 
 
-@pytest.mark.parametrize("during", ["import", LOSS])
-def test_a_job_that_is_hidden_from_our_proc_is_not_taken_for_the_worker(lab, during):
+@pytest.mark.parametrize("during", ["import", "cross_entropy"])
+def test_a_job_that_is_hidden_from_our_proc_is_not_taken_for_the_worker(lab, scripted, during):
     gpu = lab.add_nvidia()
-    struck = lab.python.plant(during, "hang", gpu=gpu.uuid)
+    struck = scripted.plant(during, "hang", gpu=gpu.uuid)
     daemon = lab.daemon()
     eventually(struck)
     gpu.start_job(4242)
@@ -194,9 +199,10 @@ def test_a_job_that_is_hidden_from_our_proc_is_not_taken_for_the_worker(lab, dur
     )
 
 
-def test_a_case_that_keeps_stalling_the_driver_becomes_a_warning(lab):
+@pytest.mark.slow
+def test_a_case_that_keeps_stalling_the_driver_becomes_a_warning(lab, scripted):
     gpu = lab.add_nvidia()
-    struck = lab.python.plant(LOSS, "hang")
+    struck = scripted.plant("cross_entropy", "hang")
     severities = []
     for round_number in (1, 2, 3):
         check = lab.start("check", "--json")
@@ -211,9 +217,10 @@ def test_a_case_that_keeps_stalling_the_driver_becomes_a_warning(lab):
     assert severities == [("gpu_hang", "notice"), ("gpu_hang", "notice"), ("gpu_hang", "warning")]
 
 
-def test_a_pause_of_one_gpu_also_ends_the_stack_checks_worker(lab):
+@pytest.mark.slow
+def test_a_pause_of_one_gpu_also_ends_the_stack_checks_worker(lab, scripted):
     gpu = lab.add_nvidia(processes=[(4242, GIB)])
-    struck = lab.python.plant("import", "hang")
+    struck = scripted.plant("import", "hang")
     lab.daemon()
     eventually(struck)
     assert (lab.json("pause", "--gpu", gpu.id)["daemon"], lab.workers()) == (True, [])

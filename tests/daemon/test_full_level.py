@@ -4,8 +4,6 @@ import pytest
 
 from tests.lab import ONLY_CROSS_ENTROPY, causes, eventually, finding, healths
 
-pytestmark = pytest.mark.slow
-
 HEAVY = ("train_step", "memory", "multi_gpu")
 
 
@@ -25,6 +23,7 @@ def runs(daemon, probe, **labels):
 
 
 def test_it_runs_after_a_change_of_stack_and_not_every_round(lab, script):
+    lab.script_workers(all_measurements=True)
     gpu = lab.add_nvidia()
     daemon = lab.daemon("--interval", "1s")
     eventually(lambda: runs(daemon, "cross_entropy") >= 2)
@@ -39,6 +38,7 @@ def test_it_runs_after_a_change_of_stack_and_not_every_round(lab, script):
     assert runs(daemon, "transfer") == 1
 
 
+@pytest.mark.slow
 def test_it_runs_on_its_interval_and_a_failure_ends_with_a_pass(lab, script):
     script.write_text("import sys\nsys.exit('RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR')\n")
     lab.configure("probes", interval="1s", full_interval="2s")
@@ -48,6 +48,7 @@ def test_it_runs_on_its_interval_and_a_failure_ends_with_a_pass(lab, script):
     daemon.until_health("healthy")
 
 
+@pytest.mark.slow
 def test_a_sites_probe_runs_only_in_its_environments(lab, script):
     lab.add_environment("other")
     lab.settings["probe"][0]["environments"] = ["other"]
@@ -58,7 +59,8 @@ def test_a_sites_probe_runs_only_in_its_environments(lab, script):
     )
 
 
-def test_multi_gpu_waits_until_all_are_idle(lab):
+@pytest.mark.slow
+def test_multi_gpu_waits_until_all_are_idle(lab, scripted):
     idle, busy = lab.add_nvidia(), lab.add_nvidia(processes=[(4242, 1)])
     assert healths(lab.check("--probe", "multi_gpu", "--probe", "cross_entropy"))[idle.id] == "healthy"
     opened = lab.python.plant("init", "say")
@@ -69,7 +71,7 @@ def test_multi_gpu_waits_until_all_are_idle(lab):
     )
 
 
-def test_a_failure_among_several_gpus_is_blamed_on_none_of_them(lab):
+def test_a_failure_among_several_gpus_is_blamed_on_none_of_them(lab, scripted):
     gpus = [lab.add_nvidia(), lab.add_nvidia()]
     lab.python.plant("init", "throw", text="ncclUnhandledCudaError: Call to CUDA function failed")
     status = lab.check("--probe", "multi_gpu")
@@ -80,7 +82,8 @@ def test_a_failure_among_several_gpus_is_blamed_on_none_of_them(lab):
     assert causes(lab.check("--probe", "multi_gpu", "--gpu", gpus[0].id)) == {"collective_error"}
 
 
-def test_a_repaired_driver_ends_what_it_did_to_multi_gpu_too(lab):
+@pytest.mark.slow
+def test_a_repaired_driver_ends_what_it_did_to_multi_gpu_too(lab, scripted):
     lab.add_nvidia(), lab.add_nvidia()
     lab.python.plant("init", "throw", text="CUDA initialization: Error 802: system not yet initialized")
     assert lab.check("--probe", "cross_entropy", "--probe", "multi_gpu")["exit"] == 2
@@ -88,6 +91,7 @@ def test_a_repaired_driver_ends_what_it_did_to_multi_gpu_too(lab):
     assert lab.check()["exit"] == 0
 
 
+@pytest.mark.slow
 def test_a_slow_script_is_no_hang(lab, script):
     lab.add_nvidia()
     lab.settings["probe"][0]["timeout"] = "2s"
@@ -95,12 +99,14 @@ def test_a_slow_script_is_no_hang(lab, script):
     assert finding(lab.check("--probe", "ours"), "unclassified")["cleared_by"] == ["probe"]
 
 
+@pytest.mark.slow
 def test_a_script_is_skipped_in_exclusive_mode(lab, script):
     lab.add_nvidia(compute_mode=3)
     lab.configure("probes", when_exclusive=True)
     assert "exclusive" in lab.check("--probe", "ours")["results"][0]["message"]
 
 
+@pytest.mark.slow
 def test_the_daemon_leaves_out_environments_that_fail_and_models_that_are_large(lab, script):
     transformers = pytest.importorskip("transformers")
     config = transformers.BertConfig(
@@ -115,6 +121,7 @@ def test_the_daemon_leaves_out_environments_that_fail_and_models_that_are_large(
     assert (result["environment"], "unattended_weights_mib" in result["message"]) == ("lab", True)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_compiling_is_a_notice_and_with_a_broken_one_the_stacks_warning(lab):
     others = ("*-fp16", "*-bf16", "*checkpoint*", "*trainer*")
     lab.settings["silence"] = [{"case": f"train_step/{pattern}", "reason": "slow"} for pattern in others]
@@ -133,6 +140,7 @@ def test_without_a_compiler_compiling_is_a_notice_and_with_a_broken_one_the_stac
     assert (isolation["case"], isolation["reproduced"]) == ("default-compile-fp32", True)
 
 
+@pytest.mark.slow
 def test_a_removed_probes_condition_goes_with_it(lab, script):
     script.write_text("raise SystemExit(1)")
     assert lab.check("--probe", "ours")["exit"] == 1

@@ -6,7 +6,7 @@ import pytest
 
 from tests.lab import causes, eventually, finding, healths
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("scripted")]
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
 
@@ -35,7 +35,7 @@ def test_a_users_fault_is_counted_changes_no_health_and_brings_a_probe(lab):
 
 def test_a_workers_own_fault_brings_no_further_probe(lab):
     gpu = lab.add_nvidia()
-    struck = lab.python.plant("nll_loss_forward", "hang", times=1)
+    struck = lab.python.plant("cross_entropy", "hang", times=1)
     daemon = lab.daemon()
     eventually(struck)
     lab.log_kernel(xid(gpu, 31))

@@ -34,7 +34,7 @@ def test_both_vendors_share_one_schema(lab):
     ("fault", "cause", "health"),
     [({"hang": True}, "gpu_hang", "degraded"), ({"error": nvml.GPU_IS_LOST}, "gpu_lost", "failed")],
 )
-def test_one_stuck_or_lost_gpu_leaves_the_other_read(lab, fault, cause, health):
+def test_one_stuck_or_lost_gpu_leaves_the_other_read(lab, scripted, fault, cause, health):
     good, bad = lab.add_nvidia(), lab.add_nvidia()
     lab.configure("telemetry", timeout="2s")
     daemon = lab.daemon()
@@ -51,7 +51,7 @@ def test_one_stuck_or_lost_gpu_leaves_the_other_read(lab, fault, cause, health):
     daemon.until_health("healthy")
 
 
-def test_a_driver_upgrade_is_followed_and_must_be_verified_anew(lab):
+def test_a_driver_upgrade_is_followed_and_must_be_verified_anew(lab, scripted):
     gpu = lab.add_nvidia()
     daemon = lab.daemon()
     daemon.until_health("healthy")
@@ -70,7 +70,7 @@ def test_a_driver_upgrade_is_followed_and_must_be_verified_anew(lab):
     daemon.until_health("healthy")
 
 
-def test_uncorrectable_memory_needs_a_reset_and_a_pass_and_is_known_when_it_returns(lab):
+def test_uncorrectable_memory_needs_a_reset_and_a_pass_and_is_known_when_it_returns(lab, scripted):
     gpu = lab.add_nvidia(ecc=[0, 1])
     status = lab.check()
     assert (status["exit"], finding(status, "ecc_uncorrectable")["repeat"]) == (2, False)
@@ -82,7 +82,7 @@ def test_uncorrectable_memory_needs_a_reset_and_a_pass_and_is_known_when_it_retu
     assert finding(lab.check("--no-probes"), "ecc_uncorrectable")["repeat"] is True
 
 
-def test_a_reset_without_a_reboot_also_ends_what_the_kernel_said(lab):
+def test_a_reset_without_a_reboot_also_ends_what_the_kernel_said(lab, scripted):
     gpu = lab.add_nvidia()
     lab.check("--no-probes")
     lab.log_kernel(f"NVRM: Xid (PCI:{gpu.id[:-2]}): 48, An uncorrectable double bit error")
@@ -92,7 +92,7 @@ def test_a_reset_without_a_reboot_also_ends_what_the_kernel_said(lab):
     assert lab.check()["exit"] == 0
 
 
-def test_a_verdict_goes_stale_when_the_daemon_cannot_read_the_host(lab):
+def test_a_verdict_goes_stale_when_the_daemon_cannot_read_the_host(lab, scripted):
     lab.add_amd()
     lab.configure("telemetry", timeout="1s")
     daemon = lab.daemon()
@@ -105,7 +105,7 @@ def test_a_verdict_goes_stale_when_the_daemon_cannot_read_the_host(lab):
     daemon.stop(signal.SIGKILL)
 
 
-def test_a_failing_pyrsmi_is_only_a_notice(lab):
+def test_a_failing_pyrsmi_is_only_a_notice(lab, scripted):
     lab.add_amd()
     smi = AmdSmiStub(lab.folder / "rocm")
     smi.set(crash=True)

@@ -13,11 +13,9 @@ import pytest
 
 from tests.lab import HSA_EXCEPTION, ONLY_CROSS_ENTROPY, REPOSITORY, causes, eventually
 
-LOSS = "nll_loss_forward"
-
 
 @pytest.fixture
-def quick_lab(lab):
+def quick_lab(lab, scripted):
     lab.settings["silence"] = list(ONLY_CROSS_ENTROPY)
     return lab
 
@@ -70,10 +68,10 @@ def test_nothing_is_green_before_a_probe_has_passed_and_sigterm_ends_a_stuck_wor
 
 def test_a_killed_daemon_leaves_no_process_and_loses_no_condition(quick_lab):
     lab = quick_lab
-    lab.python.plant(LOSS, "scale", by=2, times=1)
+    lab.python.plant("cross_entropy", "wrong", times=1)
     daemon = lab.daemon("--interval", "1s")
     since = daemon.until_health("degraded")["findings"][0]["since"]
-    eventually(lab.python.plant(LOSS, "hang_deaf"))
+    eventually(lab.python.plant("cross_entropy", "hang_deaf"))
     daemon.stop(signal.SIGKILL)
     eventually(lambda: not lab.processes(), "the orphans to go")
     lab.python.heal()
@@ -87,7 +85,7 @@ def test_a_fault_becomes_a_condition_and_goes_with_the_fault(quick_lab):
     daemon = quick_lab.daemon("--interval", "1s")
     daemon.until_health("healthy")
     assert [sample.value for sample in daemon.series("failures_total", cause="hsa_exception")] == [0]
-    quick_lab.python.plant(LOSS, "throw", text=HSA_EXCEPTION)
+    quick_lab.python.plant("cross_entropy", "throw", text=HSA_EXCEPTION)
     daemon.until_health("degraded")
     labels = {"gpu": "cpu", "cause": "hsa_exception", "blame": "undetermined"}
     assert daemon.total("condition", **labels, severity="warning", environment="lab") == 1
@@ -101,7 +99,7 @@ def test_a_fault_becomes_a_condition_and_goes_with_the_fault(quick_lab):
 def test_the_daemon_shows_what_a_check_beside_it_found(quick_lab):
     daemon = quick_lab.daemon()
     daemon.until_health("healthy")
-    quick_lab.python.plant(LOSS, "scale", by=2)
+    quick_lab.python.plant("cross_entropy", "wrong")
     assert quick_lab.check()["exit"] == 1
     assert causes(daemon.until_health("degraded")) == {"wrong_result"}
     quick_lab.run("clear", "--all")

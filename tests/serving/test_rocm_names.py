@@ -41,7 +41,7 @@ def by_card(text):
     return cards
 
 
-def test_cards_and_values_are_those_of_rocm_smi(lab, root, rocm_smi):  # noqa: F811
+def test_cards_and_values_are_those_of_rocm_smi(lab, scripted, root, rocm_smi):  # noqa: F811
     # KFD lists them in another order than the bus does.
     for address in ("0000:c1:00.0", "0000:43:00.0", "0000:83:00.0"):
         lab.add_amd(address=address)
@@ -57,7 +57,7 @@ def test_cards_and_values_are_those_of_rocm_smi(lab, root, rocm_smi):  # noqa: F
     eventually(lambda: by_card((lab.folder / "a.prom").read_text()) == ours)
 
 
-def test_partitions_and_excluded_cards_keep_their_numbers_and_other_vendors_have_none(lab, root):
+def test_partitions_and_excluded_cards_keep_their_numbers_and_other_vendors_have_none(lab, scripted, root):
     lab.add_nvidia()
     excluded, split, plain = lab.add_amd(), lab.add_amd(partitions=2), lab.add_amd()
     split.start_job(root.add_process(4242), 3 * GIB, partition=1)

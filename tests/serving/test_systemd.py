@@ -69,7 +69,7 @@ def test_a_life_under_systemd(resting_lab, systemd):
     assert systemd.waiting()[-1] == "STOPPING=1"
 
 
-def test_children_inherit_nothing_of_systemds(lab, systemd):
+def test_children_inherit_nothing_of_systemds(lab, scripted, systemd):
     lab.variables |= systemd.variables | {"WATCHDOG_PID": "1", "JOURNAL_STREAM": "1:2"}
     lab.add_amd()
     daemon = lab.daemon()
@@ -157,7 +157,7 @@ def test_json_has_one_line_a_record(tmp_path):
     assert records[2]["traceback"] == "ValueError: b\n<2>forged"
 
 
-def test_json_records_carry_a_findings_fields_and_the_flag_outranks_the_file(lab):
+def test_json_records_carry_a_findings_fields_and_the_flag_outranks_the_file(lab, scripted):
     card = lab.add_amd()
     card.bind(None)
     lab.settings["log_format"] = "journal"

@@ -7,8 +7,6 @@ import pytest
 from tests.doubles.sysfs import write
 from tests.lab import HSA_EXCEPTION, REPOSITORY, causes, eventually, finding
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def start(lab, stack):
@@ -87,6 +85,7 @@ def test_a_change_while_it_was_down_regresses_until_it_is_accepted(lab, stack, s
     eventually(lambda: len(list((lab.folder / "state/baselines").iterdir())) == 2, "old files to go")
 
 
+@pytest.mark.slow
 def test_a_broken_quick_level_regresses_once_the_gpu_is_idle_and_a_rollback_ends_it(lab, stack, start):
     gpu = lab.add_nvidia()
     first = take_baseline(start)
@@ -110,6 +109,7 @@ def test_a_broken_quick_level_regresses_once_the_gpu_is_idle_and_a_rollback_ends
     assert (comparison["verdict"], baseline["taken"] > first["taken"]) == ("same", True)
 
 
+@pytest.mark.slow
 def test_a_lost_baseline_is_not_quietly_replaced(lab, stack, start):
     lab.add_nvidia()
     first = take_baseline(start)
@@ -121,6 +121,7 @@ def test_a_lost_baseline_is_not_quietly_replaced(lab, stack, start):
     assert "the baseline is lost" in comparison["summary"]
 
 
+@pytest.mark.slow
 def test_a_lasting_slowdown_is_a_performance_drop_until_the_speed_is_back(lab, stack, start):
     lab.add_nvidia()
     take_baseline(start)
@@ -137,6 +138,7 @@ def test_a_lasting_slowdown_is_a_performance_drop_until_the_speed_is_back(lab, s
     assert daemon.until_health("healthy")["comparisons"] == []
 
 
+@pytest.mark.slow
 def test_one_gpu_behind_its_twins_is_a_performance_drop_until_it_is_accepted(lab, stack, start):
     _, laggard = lab.add_nvidia(), lab.add_nvidia()
     other_model = lab.add_nvidia(name="NVIDIA T4")
@@ -151,6 +153,7 @@ def test_one_gpu_behind_its_twins_is_a_performance_drop_until_it_is_accepted(lab
     assert daemon.until(lambda status: status["baselines"][1]["measured"] > accepted)["health"] == "healthy"
 
 
+@pytest.mark.slow
 def test_baselines_can_be_switched_off(lab, stack, start):
     lab.add_nvidia()
     lab.configure("upgrade", baselines=False)
@@ -159,6 +162,7 @@ def test_baselines_can_be_switched_off(lab, stack, start):
     assert (daemon.status()["baselines"], stack.timing_workers()) == ([], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("upgraded", ["host", "torch"])
 def test_an_upgrade_after_which_no_worker_starts_regresses(lab, stack, start, upgraded):
     lab.add_nvidia()
@@ -172,6 +176,7 @@ def test_an_upgrade_after_which_no_worker_starts_regresses(lab, stack, start, up
     assert (comparison["verdict"], comparison["changes"]["broke"]) == ("regressed", 4)
 
 
+@pytest.mark.slow
 def test_a_comparison_that_is_due_is_not_reported_as_good(lab, stack, start):
     gpu = lab.add_nvidia()
     take_baseline(start)
