@@ -35,6 +35,7 @@ bundle: $(VENV)/.daemon
 	$(PIP) install --quiet packaging
 	$(BIN)/python scripts/bundle/build.py $(PYTHON_VERSION:%=--python-version=%) $(MACHINE:%=--machine=%) $(ARGS)
 
+# ARGS=--coverage also prints how many lines the tests ran in their own process.
 test: $(VENV)/.dev
 	$(PYTEST) -m 'not slow' $(ARGS)
 

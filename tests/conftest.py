@@ -7,6 +7,8 @@ pytest.register_assert_rewrite("tests.lab")
 from tests.faults.rig import quick_level_lab  # noqa: E402
 from tests.lab import Lab  # noqa: E402
 
+pytest_plugins = ["tests.line_coverage"]
+
 
 @pytest.fixture
 def lab(tmp_path):
