@@ -1,26 +1,23 @@
-"""The daemon's working threads under one configuration. A reload replaces the whole service.
-
-Its schedule is kept on the monotonic clock, so that setting the time neither stops rounds nor bunches them.
-"""
+"""The daemon's working threads under one configuration. A reload replaces the whole service."""
 
 import itertools
 import logging
-import random
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
 
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.daemon.due import QuickLevel
 from gpuwatchd.daemon.full_level import FullLevel
 from gpuwatchd.daemon.publisher import Publisher
+from gpuwatchd.daemon.quick_level import QuickLevel
+from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.process.heap import trim_heap
+from gpuwatchd.rounds.assembly import Engine
 from gpuwatchd.rounds.isolation.backoff import resting_cases
 from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
 from gpuwatchd.rounds.job_watch import JobWatch
-from gpuwatchd.rounds.machine import Machine
 from gpuwatchd.rounds.plan import RoundPlan
 from gpuwatchd.rounds.rotation import Rotation
 from gpuwatchd.store.database import Store
@@ -42,25 +39,25 @@ class Service:
         self, configuration: Configuration, store: Store, classifier: Classifier, publisher: Publisher
     ) -> None:
         self.configuration = configuration
-        self.machine = Machine(configuration, store, classifier)
+        self._engine = Engine(configuration, store, classifier)
         self._store = store
         self._classifier = classifier
         self._publisher = publisher
-        self._quick = QuickLevel(self.machine)
-        self._full = FullLevel(self.machine)
         self.has_published = threading.Event()
         self._stop = threading.Event()
         # A round that fails sets this too, to call off its other workers, so it cannot be `_stop` itself.
         self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
-        self._round_is_due = True
+        self._scheduler = Scheduler(configuration.settings, on_round_due=self._wake_prober.set)
+        self._quick = QuickLevel(
+            configuration, self._engine.host, self._engine.rounds, self._engine.turns, self._scheduler
+        )
+        self._full = FullLevel(self._engine, self._scheduler)
         self._turns = itertools.count()
-        self._next_round = self._time_of_next_round()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
-        self._next_sample = 0.0
         self._revision: int | None = None
-        self._watched = self._turn_began = time.monotonic()
+        self._watched = self._next_turn = time.monotonic()
 
     def start(self) -> None:
         self._threads = [
@@ -76,7 +73,7 @@ class Service:
         self._stop.set()
         self._stop_round.set()
         self._wake_prober.set()
-        self.machine.close()
+        self._engine.close()
         deadline = time.monotonic() + _STOP_SECONDS
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
@@ -87,26 +84,22 @@ class Service:
         limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
         return time.monotonic() - self._watched > limit
 
+    def publish(self) -> None:
+        self._publisher.publish(self._engine.rounds, self.configuration.quick_probes)
+
     def problem(self) -> str | None:
         """What is wrong with the daemon itself. A stuck GPU is a condition, and no problem here."""
         if self.stalled:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
 
-    def _time_of_next_round(self) -> float:
-        probes = self.configuration.settings.probes
-        return time.monotonic() + probes.interval * (1 + random.uniform(0, probes.jitter))
-
     def _rest(self) -> None:
-        now = time.monotonic()
-        glance = min(_GLANCE_SECONDS, float(self.configuration.settings.telemetry.interval))
-        wake = min(self._turn_began + glance, self._next_round)
         # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
-        time.sleep(max(_SHORTEST_REST_SECONDS, wake - now))
+        time.sleep(max(_SHORTEST_REST_SECONDS, self._next_turn - time.monotonic()))
 
     def _rest_after_failure(self) -> None:
         if "probe" in self._failing:
-            self._round_is_due = True
+            self._scheduler.mark(Work.QUICK_ROUND)
             self._stop.wait(min(_RETRY_SECONDS, float(self.configuration.settings.probes.interval)))
 
     def _loop(self, name: str, step: Callable[[], None], rest: Callable[[], object]) -> threading.Thread:
@@ -130,11 +123,8 @@ class Service:
             self._failing.discard(name)
 
     def _watch(self) -> None:
-        self._turn_began = time.monotonic()
-        if self._turn_began >= self._next_round:
-            self._round_is_due, self._next_round = True, self._time_of_next_round()
-            self._wake_prober.set()
         try:
+            self._next_turn = time.monotonic() + min(_GLANCE_SECONDS, self._scheduler.tick())
             self._glance()
         finally:
             # A turn that fails is still a turn: restarting the daemon would not mend it.
@@ -142,16 +132,18 @@ class Service:
 
     def _glance(self) -> None:
         revision = self._store.revision
-        if self._turn_began >= self._next_sample or revision != self._revision:
+        scheduled = self._scheduler.take(Work.SAMPLE)
+        if scheduled or revision != self._revision:
             self._revision = revision
-            self._next_sample = self._turn_began + self.configuration.settings.telemetry.interval
+            if not scheduled:
+                self._scheduler.postpone_sample()
             try:
                 self._store.examine()
-                self.machine.observe(with_xid_events=True)
+                self._engine.host.observe(with_xid_events=True)
             finally:
                 self._publish()
             self._wake_prober.set()
-        elif self.machine.read_kernel_log():
+        elif self._engine.host.read_kernel_log():
             self._publish()
             self._wake_prober.set()
 
@@ -159,12 +151,10 @@ class Service:
         self._wake_prober.wait()
         self._wake_prober.clear()
         self._stop_round = threading.Event()
-        if self._stop.is_set() or not self.machine.has_looked:
+        if self._stop.is_set() or not self._engine.host.has_looked:
             return
         # A round that comes due during a pause of the host waits for its end.
-        scheduled = self._round_is_due and not self.machine.paused
-        if scheduled:
-            self._round_is_due = False
+        scheduled = not self._engine.host.paused and self._scheduler.take(Work.QUICK_ROUND)
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
         plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
         if gpus or scheduled:
@@ -174,9 +164,9 @@ class Service:
                 plan, probes=self.configuration.quick_probes, beside_holders=True, rotation=rotation
             )
             inspect = scheduled or self._has_stack_warning()
-            self._quick.note(self.machine.run_round(gpus, quick, inspect=inspect, on_change=self._publish))
+            self._quick.note(self._engine.rounds.run(gpus, quick, inspect=inspect, on_change=self._publish))
             self._full.look_again()
-        if isolate_new_failures(self.machine, plan):
+        if isolate_new_failures(self._engine, plan):
             self._publish()
         if not self._stop.is_set():
             self._full.run_what_is_due(plan, self._publish)
@@ -209,5 +199,5 @@ class Service:
 
     def _publish(self) -> None:
         if not self._stop.is_set():
-            self._publisher.publish(self.machine)
+            self.publish()
             self.has_published.set()

@@ -1,0 +1,208 @@
+"""What `status` and `check` print: the verdict, then the GPUs, then each cause and what to do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from msgspec.structs import asdict, replace
+
+from gpuwatchd.cli.output import EXIT_STATUS, print_json
+from gpuwatchd.cli.terminal import Cell, Terminal, cell
+from gpuwatchd.daemon.ages import terse_age
+from gpuwatchd.model.findings import HEALTH_STATES
+from gpuwatchd.model.records import Condition
+from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
+from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.worker.cases import DTYPE_NAMES, THROUGHPUT
+
+_GIB = 1 << 30
+_PROBES_A_TABLE = 4
+
+
+def present_status(status: Status, *, as_json: bool) -> int:
+    """Print a status, and return its exit status."""
+    if as_json:
+        print_json(**asdict(status))
+    else:
+        _print_report(status)
+    return EXIT_STATUS[status.health]
+
+
+def _print_report(status: Status) -> None:
+    terminal = Terminal()
+    terminal.line(cell(f"{status.health.upper()}:", status.health), _headline(status))
+    for note in status.notes:
+        terminal.line(note)
+    terminal.table(
+        ("GPU", "NAME", "HEALTH", "VERIFIED", "LOAD", "NOTE"),
+        [
+            *((g.id, g.name, g.health, _verified(g, status.time), _load(g), _note(g)) for g in status.gpus),
+            *((gpu.id, gpu.name, "unmanaged", "", "", gpu.state_reason) for gpu in status.unmanaged),
+        ],
+    )
+    _print_probes(terminal, status)
+    _print_unverified(terminal, status)
+    terminal.table(
+        ("GPU", "PID", "USER", "SLURM JOB", "MEMORY"),
+        (
+            (
+                gpu.id,
+                p.pid,
+                p.user,
+                p.slurm_job,
+                None if p.memory_bytes is None else f"{p.memory_bytes / _GIB:.1f} GiB",
+            )
+            for gpu in status.gpus
+            for p in gpu.processes or ()
+            if not p.worker_tag
+        ),
+    )
+    terminal.table(
+        ("HOLD", "GPU", "BY", "ENDS", "REASON"),
+        (
+            (h.name, h.gpu or "all", h.by, _hold_end(h.until, h.for_job, status.time), h.reason)
+            for h in status.holds
+        ),
+    )
+    terminal.table(
+        ("SILENCED", "GPU", "ENVIRONMENT", "REASON"),
+        (
+            (" in ".join(filter(None, (s.cause, s.case))), s.gpu, s.environment, s.reason)
+            for s in status.silences
+        ),
+    )
+    _print_comparisons(terminal, status)
+    _print_findings(terminal, status)
+
+
+def _print_comparisons(terminal: Terminal, status: Status) -> None:
+    unsettled = [each for each in status.comparisons if each.is_open]
+    terminal.table(
+        ("GPU", "ENVIRONMENT", "SINCE THE STACK CHANGED", "DETAIL"),
+        ((each.gpu, each.environment, each.verdict, each.summary) for each in unsettled),
+    )
+    if unsettled:
+        terminal.line("See `gpuwatchd baseline --show`; then roll back, or `gpuwatchd baseline --accept`.")
+
+
+def _headline(status: Status) -> str:
+    counts = Counter(gpu.health for gpu in status.gpus)
+    tally = ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
+    causes = dict.fromkeys(found.cause for found in status.findings if found.severity != "notice")
+    return f"{status.host}, {tally or 'no managed GPU'}" + (f" ({', '.join(causes)})" if causes else "")
+
+
+def _verified(gpu: GpuStatus, now: float) -> str:
+    return "" if gpu.last_passed is None else f"{terse_age(now - gpu.last_passed)} ago"
+
+
+def _load(gpu: GpuStatus) -> str:
+    readings = gpu.readings
+    if readings is None:
+        return "asleep" if gpu.state == "suspended" else ""
+    parts = [] if readings.utilization_ratio is None else [f"{readings.utilization_ratio:.0%}"]
+    if readings.memory_used_bytes is not None and readings.memory_total_bytes:
+        parts.append(f"{readings.memory_used_bytes / _GIB:.0f}/{readings.memory_total_bytes / _GIB:.0f} GiB")
+    if readings.temperatures:
+        parts.append(f"{max(each.celsius for each in readings.temperatures):.0f} C")
+    return " ".join(parts)
+
+
+def _note(gpu: GpuStatus) -> str:
+    notes = [gpu.missing_evidence if gpu.health == "unknown" else None, gpu.waiting]
+    if gpu.identity_confirmed is False:
+        notes.append("this torch cannot confirm which GPU it opened")
+    return "; ".join(dict.fromkeys(filter(None, notes)))
+
+
+def _hold_end(until: float | None, for_job: bool, now: float) -> str:
+    if until is not None:
+        return f"in {terse_age(until - now)}"
+    return "with its job" if for_job else "on resume"
+
+
+def _print_probes(terminal: Terminal, status: Status) -> None:
+    runs: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in status.results:
+        if result.case != ALL_CASES:
+            runs[result.gpu, result.environment].append(result)
+    probes = list(dict.fromkeys(result.probe for results in runs.values() for result in results))
+    torch = {environment.name: environment.torch for environment in status.environments}
+    # A few probes to a table, so that it fits a terminal.
+    for start in range(0, len(probes), _PROBES_A_TABLE):
+        shown = probes[start : start + _PROBES_A_TABLE]
+        terminal.table(
+            (
+                "GPU",
+                "ENVIRONMENT",
+                "TORCH",
+                *(probe.upper() for probe in shown),
+                "TFLOP/S " + "/".join(DTYPE_NAMES),
+            ),
+            (
+                (
+                    gpu,
+                    environment,
+                    None if start else torch.get(environment),
+                    *(
+                        _probe_cell([result for result in results if result.probe == probe])
+                        for probe in shown
+                    ),
+                    _throughput(results) if "gemm" in shown else None,
+                )
+                for (gpu, environment), results in runs.items()
+            ),
+        )
+
+
+def _print_unverified(terminal: Terminal, status: Status) -> None:
+    """Name the cases that could not be checked bit for bit, because their kernel is not deterministic."""
+    cases: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for result in status.results:
+        if result.deterministic is False:
+            cases[result.gpu, result.environment].append(result.key)
+    for (gpu, environment), keys in cases.items():
+        others = f" and {len(keys) - 1} more cases" if len(keys) > 1 else ""
+        terminal.line(
+            f"On {gpu} in {environment}, {keys[0]}{others} summed in a changing order, "
+            "and could only be checked within a bound."
+        )
+
+
+def _probe_cell(results: Sequence[Result]) -> Cell:
+    outcome = probe_outcome(results)
+    if outcome == "skipped":
+        return cell("skipped" if results else "")
+    passes = sum(result.outcome == "pass" for result in results)
+    if outcome == "pass":
+        return cell(f"{passes} pass", "green")
+    failures = sum(result.counts for result in results)
+    return cell(f"{failures} {outcome}, {passes} pass" if passes or failures > 1 else outcome, "red")
+
+
+def _throughput(results: Sequence[Result]) -> str:
+    rates = {
+        r.dtype: r.flops_per_second for r in results if r.case.startswith(THROUGHPUT) and r.outcome == "pass"
+    }
+    figures = [f"{rate / 1e12:.3g}" if (rate := rates.get(dtype)) else "-" for dtype in DTYPE_NAMES]
+    return " / ".join(figures) if rates else ""
+
+
+def _print_findings(terminal: Terminal, status: Status) -> None:
+    """Print the findings. One that is the same on several GPUs or in several probes is printed once."""
+    groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
+    for found in status.findings:
+        apart = "" if found.source == "probe" and found.severity != "notice" else found.summary
+        groups[found.cause, found.environment, found.blame, found.severity, found.silenced, apart].append(
+            found
+        )
+    for group in groups.values():
+        first = group[0]
+        remarks = [", ".join(dict.fromkeys(found.gpu or "host" for found in group))]
+        remarks += [f"environment {first.environment}"] if first.environment else []
+        remarks.append(f"for {terse_age(status.time - min(found.since for found in group))}")
+        remarks += ["back after a reboot"] if any(found.repeat for found in group) else []
+        remarks += [f"silenced: {first.silenced}"] if first.silenced else []
+        isolation = [f"isolate: {first.isolation}"] if first.isolation else []
+        terminal.finding(
+            replace(first, evidence=(*first.evidence, *isolation)), first.severity.upper(), remarks
+        )
