@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.daemon.due import baseline_is_due, twin_is_recent
-from gpuwatchd.daemon.scheduler import Scheduler
+from gpuwatchd.daemon.due import NextRun, baseline_is_due, twin_is_recent
 from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.host.machine import boot_id
@@ -43,11 +42,13 @@ class _Due(NamedTuple):
 
 
 class BaselineKeeper:
+    """Notices changes of stack, measures the GPUs that are due, and has each result compared and stored."""
+
     def __init__(
-        self, engine: Engine, scheduler: Scheduler, clock: Callable[[], float] = time.monotonic
+        self, engine: Engine, next_run: NextRun, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._engine = engine
-        self._next_run = scheduler.next_full_run
+        self._next_run = next_run
         self._quick = engine.configuration.quick_probes
         self._settings = engine.configuration.settings
         self._environments = {each.name: each for each in engine.configuration.environments}
@@ -197,7 +198,7 @@ class BaselineKeeper:
         fresh = {each.gpu.id: each.run for each in measurements if each.run.environment == name}
         runs: list[Run] = []
         for gpu in self._engine.host.probeable():
-            if gpu.id == new.gpu.id or gpu.name != new.gpu.name or gpu.parent:
+            if gpu.id == new.gpu.id or not gpu.is_same_model(new.gpu) or gpu.parent:
                 continue
             twin = baselines.get(baseline_key(gpu.id, name))
             if gpu.id in fresh:

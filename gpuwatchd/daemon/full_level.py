@@ -38,7 +38,7 @@ class FullLevel:
         self._probes = [probe for probe in every_probe(engine.configuration) if probe not in self._quick]
         self._backoff = Backoff(first=min(5.0, settings.interval), longest=settings.full_interval)
         keeps_baselines = engine.configuration.settings.upgrade.baselines
-        self._keeper = BaselineKeeper(engine, scheduler) if keeps_baselines else None
+        self._keeper = BaselineKeeper(engine, scheduler.next_full_run) if keeps_baselines else None
         self._nothing_was_due = False
         self._had_round = False
         # By GPU and environment, so that a change is noticed even before the first run.

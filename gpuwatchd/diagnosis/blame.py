@@ -73,7 +73,7 @@ class Witnesses:
         here = [o for o in around.round_visits if o.gpu.id == gpu.id and o.environment.name != environment]
         failed_before = [each.gpu for each in alike if alone and each.gpu and not _same_card(each.gpu, gpu)]
 
-        self.twins_passing = [o.gpu.id for o in cards if _twins(o.gpu, gpu) and _passed(o, results)]
+        self.twins_passing = [o.gpu.id for o in cards if o.gpu.is_same_model(gpu) and _passed(o, results)]
         self.cards_failing = sorted({*failed_before, *(o.gpu.id for o in cards if _failed(o, results))})
         self.environments_passing = [o.environment.name for o in here if _passed(o, results)]
         self.earlier = next((each for each in alike if each.gpu == gpu.id), None)
@@ -139,10 +139,6 @@ def _may_be_the_environment(cause: str, visit: Visit, witnesses: Witnesses) -> b
 
 def _same_card(gpu_id: str, gpu: Gpu) -> bool:
     return gpu_id.startswith(gpu.pci_address)
-
-
-def _twins(one: Gpu, other: Gpu) -> bool:
-    return (one.vendor, one.name, one.arch) == (other.vendor, other.name, other.arch)
 
 
 def _passed(visit: Visit, failures: Sequence[Result]) -> bool:

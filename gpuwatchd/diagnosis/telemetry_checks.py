@@ -170,7 +170,9 @@ class GpuChecks:
         )
 
     def _most_links_up_on_same_model(self) -> int:
-        alike = (self._sample.readings.get(gpu.id) for gpu in self._sample.gpus if gpu.name == self._gpu.name)
+        alike = (
+            self._sample.readings.get(gpu.id) for gpu in self._sample.gpus if gpu.is_same_model(self._gpu)
+        )
         return max(sum(link.up for link in each.links or ()) for each in alike if each)
 
     def _check_link_errors(self) -> None:

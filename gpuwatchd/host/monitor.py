@@ -15,6 +15,7 @@ from gpuwatchd.host.protocol import ACTIVITY_SECONDS, SURVEY_TIMEOUTS, ActivityR
 from gpuwatchd.host.sampler_process import SamplerError, SamplerGone, SamplerProcess, SamplerSlot
 from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.model.activity import Activity, GpuProcess
+from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus, XidEvent
@@ -45,7 +46,7 @@ class HostMonitor:
         self._undelivered: list[XidEvent] = []
         self._last_success: dict[str, float] = {}
         self._stuck_since: float | None = None
-        self._restart_wait = 2.0 * settings.timeout
+        self._restarts = 0
 
     def sample(self) -> HostSample:
         epoch = self._slot.epoch
@@ -149,15 +150,14 @@ class HostMonitor:
         """Whether to try a new sampler on a hung GPU. Each try that does not help doubles the wait."""
         now = time.monotonic()
         if not survey.stuck_but_killable:
-            self._stuck_since, self._restart_wait = None, 2.0 * self._settings.timeout
+            self._stuck_since, self._restarts = None, 0
             return False
         self._stuck_since = self._stuck_since or now
-        if now - self._stuck_since < self._restart_wait:
+        first = 2.0 * self._settings.timeout
+        longest = max(first, _LONGEST_RESTART_WAIT_SECONDS)
+        if now - self._stuck_since < backoff_seconds(first, doublings=self._restarts, longest=longest):
             return False
-        self._stuck_since, self._restart_wait = (
-            None,
-            min(2 * self._restart_wait, _LONGEST_RESTART_WAIT_SECONDS),
-        )
+        self._stuck_since, self._restarts = None, self._restarts + 1
         return True
 
     def _without_sampler(self, bus: Bus, known: dict[str, Gpu], failure: str) -> Survey:

@@ -53,6 +53,10 @@ class Gpu(Struct, frozen=True, kw_only=True):
     # AMD only: KFD's number for the GPU.
     kfd_id: int | None = None
 
+    def is_same_model(self, other: "Gpu") -> bool:
+        """Whether the two are identical GPUs: they run the same kernels, so one is a control for the other."""
+        return (self.vendor, self.name, self.arch) == (other.vendor, other.name, other.arch)
+
     @property
     def pci_address(self) -> str:
         return self.parent or self.id

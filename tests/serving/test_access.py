@@ -67,7 +67,7 @@ def test_client_certificates_guard_all_but_healthz(resting_lab, authority):
 
 def test_an_oversized_request_is_refused_over_tls_too(resting_lab, authority):
     resting_lab.configure("serving", **authority.issue())
-    assert serve(resting_lab).ask("/" + "a" * 17_000, authority.client())[0] == 431
+    assert resting_lab.daemon().ask("/" + "a" * 17_000, authority.client())[0] == 431
 
 
 def test_a_failed_handshake_is_logged_with_its_reason(resting_lab, authority):

@@ -23,7 +23,7 @@ def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes,
         host=SimpleNamespace(probeable=lambda: [CPU]),
     )
     now = 0
-    keeper = BaselineKeeper(engine, Scheduler(engine.configuration.settings), clock=lambda: now)
+    keeper = BaselineKeeper(engine, Scheduler(engine.configuration.settings).next_full_run, clock=lambda: now)
     monkeypatch.setattr(keeper, "_measure", lambda gpus, *_: gpus if finishes else [])
     due = {CPU: SimpleNamespace(environments=("lab",), full=True)}
     measured = []

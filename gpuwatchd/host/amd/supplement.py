@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from gpuwatchd.host.inventory import has_generic_name
 from gpuwatchd.host.protocol import SmiAnswer, SmiCard, SmiRequest, Survey
 from gpuwatchd.host.sampler_process import SamplerError, SamplerProcess
+from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import CollectorStatus, Readings
 
@@ -32,7 +33,7 @@ class SmiSupplement:
         self._timeout = timeout
         self._installed = importlib.util.find_spec("pyrsmi") is not None
         self._failure: CollectorStatus | None = None
-        self._backoff_seconds = timeout
+        self._failures = 0
         self._retry_at = 0.0
 
     def add_to(self, survey: Survey, sampler: SamplerProcess) -> None:
@@ -54,10 +55,11 @@ class SmiSupplement:
             name="pyrsmi", duration_seconds=time.monotonic() - started, error=answer.error
         )
         if answer.error:
-            self._failure, self._retry_at = status, time.monotonic() + self._backoff_seconds
-            self._backoff_seconds = min(2 * self._backoff_seconds, _LONGEST_BACKOFF_SECONDS)
+            wait = backoff_seconds(self._timeout, doublings=self._failures, longest=_LONGEST_BACKOFF_SECONDS)
+            self._failure, self._retry_at = status, time.monotonic() + wait
+            self._failures += 1
         else:
-            self._failure, self._backoff_seconds = None, self._timeout
+            self._failure, self._failures = None, 0
         if answer.error or answer.cards:
             survey.collectors.append(status)
         for address, card in answer.cards.items():
