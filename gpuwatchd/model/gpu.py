@@ -54,7 +54,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     kfd_id: int | None = None
 
     def is_same_model(self, other: "Gpu") -> bool:
-        """Whether the two are identical GPUs: they run the same kernels, so one is a control for the other."""
+        """Whether the two are identical GPUs, which run the same kernels and so can be compared."""
         return (self.vendor, self.name, self.arch) == (other.vendor, other.name, other.arch)
 
     @property
