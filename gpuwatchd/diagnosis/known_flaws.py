@@ -5,13 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from gpuwatchd.model.results import Result
-from gpuwatchd.worker.cases import (
-    EMPTY_ROWS,
-    LONG_PADDED,
-    MASKED_DECODE,
-    MASKED_NON_CONTIGUOUS,
-    NEGATIVE_SCORES,
-)
+from gpuwatchd.worker.cases import SPECS
+from gpuwatchd.worker.specs.attention import EMPTY_ROWS, MASKED_DECODE, MASKED_NON_CONTIGUOUS, NEGATIVE_SCORES
+from gpuwatchd.worker.specs.encoder import LONG_PADDED
 
 # Starts the subject of each flaw's finding, after its probe.
 KNOWN_FLAW = "known-flaw"
@@ -41,6 +37,8 @@ class _Failure:
 
 @dataclass(frozen=True)
 class KnownFlaw:
+    """A bug of some torch releases: how to recognise it, and what to tell the operator."""
+
     subject: str
     summary: str
     advice: str
@@ -120,5 +118,7 @@ def known_flaw_of(result: Result, options: Mapping[str, object] | None = None) -
         release=tuple(int(number) for number in re.findall(r"\d+", result.versions.get("torch", ""))[:3]),
         runtime=result.versions.get("runtime", "").partition(" ")[0],
     )
-    flaws = FLAWS if result.probe == "attention" else FLAWS[:1]
+    spec = SPECS.get(result.probe)
+    # Only the first flaw does not depend on the backend, and so can be recognised inside a model.
+    flaws = FLAWS if spec and spec.forces_attention_backends else FLAWS[:1]
     return next((flaw for flaw in flaws if flaw.matches(failure)), None)

@@ -13,7 +13,7 @@ from gpuwatchd.diagnosis.known_flaws import FLAWS, KNOWN_FLAW, KnownFlaw, known_
 from gpuwatchd.diagnosis.mismatches import mismatch_evidence
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
-from gpuwatchd.worker.cases import COMPILE
+from gpuwatchd.worker.cases import COMPILE, SPECS
 
 # A finding's subject is its probe, with one of these after it where it is not about a confirmed failure.
 UNREPEATED = "unrepeated"
@@ -25,16 +25,19 @@ _CASES_NAMED = 4
 
 
 class ProbeFinding(Struct, frozen=True, kw_only=True):
+    """A finding from a probe run, with the results behind it and what may clear it."""
+
     finding: Finding
     results: Sequence[Result] = ()
     cleared_by: tuple[str, ...] = ("probe",)
+    # Whether its cases stay off this GPU until an operator clears it.
     suspends: bool = False
 
 
 def judge_visit(
     visit: Visit, around: Surroundings, *, stumbling: Collection[str], reset: bool
 ) -> list[ProbeFinding]:
-    """`stumbling` are the probes that keep failing once, and `reset` is whether the GPU was just reset."""
+    """`stumbling` are the probes that are often flaky, and `reset` is whether the GPU was just reset."""
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in visit.results:
         if subject := _subject(result):
@@ -179,7 +182,8 @@ def _replay(visit: Visit, results: Sequence[Result]) -> list[str]:
     first, environment = results[0], visit.environment
     place = [] if first.probe == MULTI_GPU else ["--gpu", first.gpu]
     command = ["gpuwatchd", "check", *place, "--probe", first.probe]
-    command += ["--whole-memory"] if first.key == "memory/whole-int64" else []
+    if any(spec.whole_memory_case and spec.whole_memory_case.key == first.key for spec in SPECS.values()):
+        command.append("--whole-memory")
     if first.seed is not None:
         command += ["--seed", str(first.seed)]
     if environment.kind != "default":

@@ -8,17 +8,10 @@ from msgspec import Struct
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.status import Status
-from gpuwatchd.worker.cases import QUICK_PROBES
+from gpuwatchd.worker.cases import QUICK_PROBES, SPECS
 
-_PROBES_BY_CAUSE = {
-    # A trap says nothing of where it came from, and may need a whole model to show.
-    "hsa_exception": (*QUICK_PROBES, "encoder", "decoder"),
-    "blas_init_failed": ("gemm",),
-    "blas_execution_failed": ("gemm",),
-    "attention_backend_unavailable": ("attention",),
-    "dnn_error": ("layers",),
-    "label_out_of_range": ("cross_entropy",),
-}
+# A trap says nothing of where it came from, so every quick probe runs beside those that name it.
+_FROM_ANY_KERNEL = "hsa_exception"
 # These probes do not compile, cross between GPUs or fill the host, so a pass says nothing here.
 _BEYOND_THE_PROBES = (
     "collective_error",
@@ -33,6 +26,8 @@ _BEYOND_THE_PROBES = (
 
 
 class Reproduction(Struct, frozen=True, kw_only=True):
+    """The outcome of probing this machine for a failure that a job's log shows."""
+
     verdict: Literal["fails_here_too", "not_reproduced", "not_tested"]
     summary: str
     # Why the probes failed here, if they did.
@@ -40,7 +35,12 @@ class Reproduction(Struct, frozen=True, kw_only=True):
 
 
 def relevant_probes(root: Finding | None) -> tuple[str, ...]:
-    return _PROBES_BY_CAUSE.get(root.cause if root else "", QUICK_PROBES)
+    """The probes whose specs name the log's root cause, or else the quick level."""
+    cause = root.cause if root else ""
+    named = tuple(name for name, spec in SPECS.items() if cause in spec.reproduces_causes)
+    if cause == _FROM_ANY_KERNEL:
+        return tuple(dict.fromkeys((*QUICK_PROBES, *named)))
+    return named or QUICK_PROBES
 
 
 def not_tested(why: str) -> Reproduction:

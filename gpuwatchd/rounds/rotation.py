@@ -8,14 +8,17 @@ from dataclasses import dataclass
 
 from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import Result, Visit
-from gpuwatchd.worker.cases import Case
+from gpuwatchd.worker.cases import SPECS, Case
 
-ROTATED_PROBE = "attention"
+# A round reads one probe's record for this, so a second such probe must fail here and not be ignored.
+(ROTATED_PROBE,) = (name for name, spec in SPECS.items() if spec.forces_attention_backends)
 _LONGEST_WAIT_SECONDS = 86400
 
 
 @dataclass(frozen=True)
 class Rotation:
+    """A round's place in the cycle of attention patterns, which decides the forced cases that it runs."""
+
     # Counts the daemon's rounds, so that the GPUs of one round run the same cases and can be compared.
     turn: int
     # The longest time until the next round.

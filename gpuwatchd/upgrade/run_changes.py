@@ -10,7 +10,7 @@ from gpuwatchd.model.comparison import Change, ChangeKind, Effect, Gap, Speed
 from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.snapshot import Run
 from gpuwatchd.upgrade.speeds import common_timings, describe_state, speed_of
-from gpuwatchd.worker.cases import SUSTAINED, THROUGHPUT
+from gpuwatchd.worker.cases import SPECS, SUSTAINED, THROUGHPUT
 
 # How many times larger an error must get. Other inputs alone can make it several times larger.
 _ERROR_FACTOR_SAME_SEED = 4
@@ -27,6 +27,8 @@ _NOT_RUN = "it was not run"
 
 @dataclass
 class RunComparison:
+    """The changes, speeds and gaps between two snapshots' runs of one environment on one GPU."""
+
     before: Run
     after: Run
     # Of the whole comparison, as `speed_of` takes them.
@@ -190,12 +192,14 @@ def _same_shape(old: Result, new: Result) -> bool:
 
 
 def _sizes_itself(result: Result) -> bool:
-    """By the device's speed, or by what the context leaves of the memory budget."""
-    return SUSTAINED in result.case or result.key == "memory/patterns-int64"
+    """Whether its shape depends on the device's speed, or on what the context leaves of the memory budget."""
+    spec = SPECS.get(result.probe)
+    return SUSTAINED in result.case or bool(spec and result.case in spec.cases_sized_by_memory)
 
 
 def _was_declined(result: Result) -> bool:
-    return result.probe == "attention" and bool(_DECLINED.search(result.message or ""))
+    spec = SPECS.get(result.probe)
+    return bool(spec and spec.forces_attention_backends and _DECLINED.search(result.message or ""))
 
 
 def _failure(result: Result) -> str:

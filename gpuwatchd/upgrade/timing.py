@@ -22,12 +22,12 @@ from gpuwatchd.rounds.turns import Turn
 from gpuwatchd.upgrade.cpu_state import OtherWork, control_seconds
 from gpuwatchd.upgrade.stacks import is_same_build
 from gpuwatchd.upgrade.statistics import typical_seconds
-from gpuwatchd.worker.cases import RUNG, THROUGHPUT, Case, cases_of, ladder
+from gpuwatchd.worker.cases import FULL_PROBES, RUNG, THROUGHPUT, Case, cases_of, ladder
 
 
 @dataclass
 class Stopwatch:
-    """The workers of one environment."""
+    """The timings of one environment on one GPU, collected from one worker after another."""
 
     environment: Environment
     cases: list[Case]
@@ -71,7 +71,7 @@ def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
     """Every rung up to the given ones, so that any two snapshots have a shape in common."""
     return [
         dataclasses.replace(case, shape=shape, options={RUNG: rung})
-        for probe in ("gemm", "attention")
+        for probe in FULL_PROBES
         for case in cases_of(probe, small=small)
         if case.key in rungs
         for rung, shape in enumerate(ladder(probe, small=small)[: rungs[case.key] + 1])
@@ -100,8 +100,8 @@ def _run_worker(
     readings: list[Future[Readings]] = []
     settings = machine.configuration.settings
     progress = f"timing/worker {len(watch.workers) + 1} of {settings.upgrade.workers}"
-    # The heaviest product of the last dtype, by when the GPU has been at work for a while.
-    heaviest = next((case for case in reversed(watch.cases) if case.probe == "gemm"), watch.cases[-1])
+    # The first probe's largest shape in its last dtype, by when the GPU has been at work for a while.
+    heaviest = [case for case in watch.cases if case.probe == watch.cases[0].probe][-1]
 
     def on_case(key: str) -> None:
         if key == heaviest.key and gpu.vendor != "cpu":

@@ -20,7 +20,7 @@ _PREAMBLE = "import sys;sys.path[:]=filter(None,sys.path);sys.argv.pop()\n"
 
 
 class PythonChild:
-    """Runs `code` with the worker's interpreter, variables and pinning."""
+    """A child process that runs `code` with the worker's interpreter, variables and GPU pinning."""
 
     def __init__(
         self, name: str, code: str, arguments: Sequence[str], variables: Mapping[str, str] | None = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Format(NamedTuple):
-    """What a product in one format holds exactly."""
+    """A number format, and the limits within which a product in it is exact."""
 
     # The names of torch's dtypes.
     operands: str

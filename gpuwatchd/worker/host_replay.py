@@ -19,7 +19,7 @@ _LEAST_TOLERANCE = 1e-4
 
 
 class HostReplay:
-    """Made before the operator runs, since that may overwrite its inputs."""
+    """One operator call, repeated on the host. Make it before the call, which may overwrite its inputs."""
 
     def __init__(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> None:
         self._operator = operator

@@ -8,6 +8,8 @@ import torch
 
 
 class Inputs:
+    """A seeded generator of input tensors on the host."""
+
     def __init__(self, seed: int, name: str, dtype: torch.dtype) -> None:
         # By name, so that a case gets the same numbers whichever cases ran before it.
         self._generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

@@ -15,7 +15,7 @@ PACKAGE = "gpuwatchd_worker"
 
 
 class ShippedModules:
-    """Imports from a mapping of relative path to source."""
+    """An import finder and loader that serves modules from a mapping of relative path to source."""
 
     def __init__(self, sources: "dict[str, str]") -> None:
         self._sources = sources
@@ -27,6 +27,11 @@ class ShippedModules:
                 loader: Any = self
                 return importlib.util.spec_from_loader(name, loader, origin=origin, is_package=is_package)
         return None
+
+    def modules_in(self, package: str) -> "list[str]":
+        folder = package.replace(".", "/")
+        paths = (origin.rpartition("/") for origin in self._sources)
+        return [file[: -len(".py")] for parent, _, file in paths if parent == folder and file[0] != "."]
 
     def create_module(self, spec: Any) -> None:
         return None

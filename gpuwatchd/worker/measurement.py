@@ -23,7 +23,7 @@ _NOT_DETERMINISTIC = (
 
 @dataclass(frozen=True)
 class Comparison:
-    """One tensor against what it should be."""
+    """The result of comparing one tensor with what it should be."""
 
     tensor: str
     error: float
@@ -66,7 +66,9 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Measurement:
-    # Of one call.
+    """What a probe returns for one case: its timing and its comparisons."""
+
+    # The time and the work of one call.
     seconds: float
     flops: float | None
     comparisons: list[Comparison]

@@ -1,10 +1,10 @@
-"""Which model a case builds. Reproducers are written from this too, so it needs no torch."""
+"""The small models that probes build. Reproducers are written from this too, so it needs no torch."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from .cases import Case
+from .probe_spec import Case
 
 HEAD_SIZE = 64
 VOCABULARY = 512
@@ -13,35 +13,52 @@ MASK_TOKEN = 1
 # Ids below this one are special.
 FIRST_WORD = 4
 _LABELS = 8
-_SPECIAL_TOKENS = {"pad_token_id": PAD_TOKEN, "bos_token_id": 2, "eos_token_id": 3}
+_TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": PAD_TOKEN, "bos_token_id": 2, "eos_token_id": 3}
 
 
-def model_recipe(case: Case, *, modern: bool = True) -> tuple[str, str, dict[str, Any]]:
-    """The names of the configuration and model classes in transformers, and the configuration's arguments.
+class ModelRecipe(NamedTuple):
+    """A model to build: the names of its classes in transformers, and its configuration's arguments."""
 
-    Without `modern`, BERT stands in for ModernBERT, which transformers has from 4.48 on.
-    """
+    config_class: str
+    model_class: str
+    arguments: dict[str, Any]
+
+
+def decoder_recipe(case: Case) -> ModelRecipe:
+    """GPT-2 or Llama, as the case's variant says."""
     heads = case.shape["heads"]
-    positions = max(case.shape["tokens"], 1024)
-    common: dict[str, Any] = {"vocab_size": VOCABULARY, **_SPECIAL_TOKENS}
     if case.variant == "gpt2":
-        sizes = {"n_embd": heads * HEAD_SIZE, "n_head": heads, "n_layer": 2, "n_positions": positions}
-        return "GPT2Config", "GPT2LMHeadModel", {**common, **sizes}
-    common.update(hidden_size=heads * HEAD_SIZE, num_attention_heads=heads, max_position_embeddings=positions)
-    if case.variant == "llama":
-        groups = 2 if heads % 2 == 0 else 1
-        sizes = {"num_hidden_layers": 2, "num_key_value_heads": groups, "intermediate_size": heads * 128}
-        return "LlamaConfig", "LlamaForCausalLM", {**common, **sizes}
-    task = "ForSequenceClassification" if case.probe == "encoder" else "ForMaskedLM"
+        sizes = {"n_embd": heads * HEAD_SIZE, "n_head": heads, "n_layer": 2, "n_positions": _positions(case)}
+        return ModelRecipe("GPT2Config", "GPT2LMHeadModel", {**_TOKENS, **sizes})
+    groups = 2 if heads % 2 == 0 else 1
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": groups, "intermediate_size": heads * 128}
+    return ModelRecipe("LlamaConfig", "LlamaForCausalLM", {**_common_arguments(case), **sizes})
+
+
+def encoder_recipe(case: Case, task: str, *, modern: bool, dropout: float = 0.0) -> ModelRecipe:
+    """ModernBERT, which transformers has from 4.48 on, or else BERT. `task` ends the model class's name."""
+    arguments = _common_arguments(case)
     # Three layers are one period of ModernBERT's pattern: a global one, then two with a sliding window.
-    common.update(num_hidden_layers=3, intermediate_size=heads * 96, num_labels=_LABELS)
-    # Only the checkpoint case wants chance, to show that the generator's state was restored.
-    dropout = 0.1 if case.variant == "checkpoint" else 0.0
+    arguments.update(num_hidden_layers=3, intermediate_size=case.shape["heads"] * 96, num_labels=_LABELS)
     if not modern:
-        common.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
-        return "BertConfig", f"Bert{task}", common
-    common.update(cls_token_id=2, sep_token_id=3, mlp_dropout=dropout, attention_dropout=dropout)
-    common.update(local_attention=2 * case.shape.get("window", 64), global_attn_every_n_layers=3)
+        arguments.update(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
+        return ModelRecipe("BertConfig", f"Bert{task}", arguments)
+    arguments.update(cls_token_id=2, sep_token_id=3, mlp_dropout=dropout, attention_dropout=dropout)
+    arguments.update(local_attention=2 * case.shape.get("window", 64), global_attn_every_n_layers=3)
     if "compile" in case.options:
-        common["reference_compile"] = case.options["compile"]
-    return "ModernBertConfig", f"ModernBert{task}", common
+        arguments["reference_compile"] = case.options["compile"]
+    return ModelRecipe("ModernBertConfig", f"ModernBert{task}", arguments)
+
+
+def _common_arguments(case: Case) -> dict[str, Any]:
+    heads = case.shape["heads"]
+    return {
+        **_TOKENS,
+        "hidden_size": heads * HEAD_SIZE,
+        "num_attention_heads": heads,
+        "max_position_embeddings": _positions(case),
+    }
+
+
+def _positions(case: Case) -> int:
+    return max(case.shape["tokens"], 1024)

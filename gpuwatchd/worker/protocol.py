@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Channel:
+    """The worker's end of the pipe on which it sends messages to the daemon."""
+
     def __init__(self, descriptor: int, tag: str) -> None:
         self._descriptor = descriptor
         self._tag = tag

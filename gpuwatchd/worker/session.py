@@ -106,8 +106,7 @@ def _measure(case: Case, device: Device, seed: int, tracer: Tracer | None) -> di
     from .switches import preferred_blas
 
     device.require(case.dtype)
-    module = next((f"site_{kind}" for kind in ("script", "model") if kind in case.options), case.probe)
-    probe = importlib.import_module(f".probes.{module}", __package__)
+    probe = importlib.import_module(f".probes.{case.module}", __package__)
     if case.is_quick:
         device.release_cache()
     else:

@@ -23,6 +23,8 @@ _MAX_SHOWN_TENSORS = 8
 
 
 class Tracer(TorchDispatchMode):
+    """A dispatch mode that prints and waits for each operator, and notes the first that fails."""
+
     def __init__(self, device: Device) -> None:
         super().__init__()
         self._device = device

@@ -20,7 +20,7 @@ def words_in(mib: int) -> int:
 
 
 class Pattern:
-    """Word `n` of block `b` is (b * length + n + salt) * stride, wrapping around."""
+    """Seeded 64-bit test data. Word `n` of block `b` is (b * length + n + salt) * stride, wrapping around."""
 
     def __init__(self, length: int, seed: int, name: str) -> None:
         self._length = length

@@ -51,7 +51,7 @@ class Axis:
 
 
 def narrowed_axes(evidence: Evidence) -> list[Axis]:
-    """Each starts from the smallest failure of the one before. Luck would decide an intermittent fault's."""
+    """The bisected sizes, each from the smallest failure of the one before. Empty if intermittent."""
     axes = []
     base = evidence.scene.start
     for dimension in [] if evidence.intermittent else dimensions(evidence.scene):

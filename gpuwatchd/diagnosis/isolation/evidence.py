@@ -9,7 +9,7 @@ from gpuwatchd.model.results import STARTUP, Result
 # One fault in a kernel surfaces as any of these, depending on which call notices it first.
 GPU_FAULTS = ("hsa_exception", "illegal_memory_access", "launch_failure", "blas_execution_failed", "crashed")
 PASSES_TO_BELIEVE = 4
-# The chance that luck alone spared a witness from an intermittent fault, below which it is believed.
+# The chance that a control missed an intermittent fault by luck, below which its passes are believed.
 _LUCK = 0.0005
 # A fault in fewer than one of so many calls is intermittent, even if every trial is long enough to meet it.
 _RARE_CALLS = 20
@@ -17,6 +17,8 @@ _RARE_CALLS = 20
 
 @dataclass(frozen=True)
 class Observation:
+    """One finished trial: what was changed, and its result."""
+
     step: Step
     result: Result
     seconds: float = 0.0
@@ -25,6 +27,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Tally:
+    """The counts of how the trials of one setup ended."""
+
     failures: int
     passes: int
     # Skips, and failures of another kind: no evidence either way.
@@ -45,6 +49,8 @@ class Tally:
 
 @dataclass
 class Evidence:
+    """The trials of one isolation so far, and the conclusions that their counts support."""
+
     scene: Scene
     observations: list[Observation] = field(default_factory=list)
 

@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-from pathlib import Path
 from string import Template
 
 from msgspec.structs import replace
@@ -10,15 +9,20 @@ from msgspec.structs import replace
 from gpuwatchd import __version__
 from gpuwatchd.diagnosis.isolation.boundaries import smallest_failing
 from gpuwatchd.diagnosis.isolation.evidence import Evidence
-from gpuwatchd.diagnosis.isolation.reproducer_bodies import body_for
-from gpuwatchd.diagnosis.isolation.reproducer_body import Body
 from gpuwatchd.diagnosis.isolation.scene import Setup
-from gpuwatchd.diagnosis.isolation.workarounds import TORCH_DTYPES, backend_lines, gpu_variables, pinning
+from gpuwatchd.diagnosis.isolation.workarounds import (
+    TORCH_DTYPES,
+    backend_lines,
+    gpu_variables,
+    pinning,
+    release_of,
+)
 from gpuwatchd.model.isolation import Isolation
-from gpuwatchd.model.results import Result
+from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.text import printable
+from gpuwatchd.worker.cases import spec_of
+from gpuwatchd.worker.reproducers import Body, Failure, templates
 
-_TEMPLATES = Path(__file__).with_name("templates")
 _STANDARD_MODULES = ("itertools", "os", "subprocess", "sys", "tempfile")
 _WIDTH = 110
 _SIZES_A_LINE = 7
@@ -32,21 +36,47 @@ def reproducer_text(evidence: Evidence, isolation: Isolation) -> str:
     if setup == evidence.scene.start and isolation.rate:
         # The rate of all trials together decides how often the script repeats.
         failure = replace(failure, calls=isolation.rate.calls, wrong_calls=isolation.rate.wrong_calls)
-    code = script_for(setup, failure)
-    return f"{_header(setup, failure, isolation)}\n{code}"
+    return f"{_header(setup, failure, isolation)}\n{script_for(setup, failure)}"
 
 
 def script_for(setup: Setup, failure: Result) -> str:
-    body = body_for(setup, failure)
-    steps = [_filled(name, body) for name in body.templates]
+    body = _body(setup, failure)
+    if body is None:
+        probe = setup.case.probe
+        message = f"the {probe} probe has no reproducer; run it with: gpuwatchd check --probe {probe}"
+        return f"raise SystemExit({message!a})\n"
+    steps = [_filled(template, body) for template in body.templates]
     code = "\n\n\n".join([_preamble(setup, failure, body), *steps]) + '\nprint("passed")\n'
     standard = "".join(f"import {name}\n" for name in _STANDARD_MODULES if re.search(rf"\b{name}\.", code))
     libraries = "import torch\n" + "import transformers\n" * ("transformers." in code)
     return f"{standard}\n{libraries}\n{code}"
 
 
-def _filled(name: str, body: Body) -> str:
-    lines = (_TEMPLATES / f"{name}.txt").read_text("utf-8").splitlines()
+def _body(setup: Setup, result: Result) -> Body | None:
+    """None if the probe's spec has no reproducer."""
+    if result.case == STARTUP:
+        return Body(templates("startup"))
+    reproducer, mismatch = spec_of(setup.case).reproducer, result.mismatch
+    if reproducer is None:
+        return None
+    failure = Failure(
+        case=setup.case,
+        on_cpu=setup.gpu.vendor == "cpu",
+        arch=setup.gpu.arch or "",
+        torch_release=release_of(result.versions.get("torch", "")),
+        transformers_release=release_of(result.versions.get("transformers", "")),
+        reported_shape=result.shape,
+        precision=result.precision,
+        method=mismatch.method if mismatch else None,
+        rounding_limit=mismatch.tolerance if mismatch else None,
+        calls=result.calls,
+        wrong_calls=result.wrong_calls,
+    )
+    return reproducer(failure)
+
+
+def _filled(template: str, body: Body) -> str:
+    lines = template.splitlines()
     # A blank that is left empty takes its line with it.
     kept = [line for line in lines if not (line.startswith("$") and not body.blanks[line[1:]])]
     code = Template("\n".join(kept)).substitute(body.blanks)
@@ -99,10 +129,17 @@ def _header(setup: Setup, failure: Result, isolation: Isolation) -> str:
         line for note in notes for line in textwrap.wrap(printable(note), _WIDTH - 2, subsequent_indent="  ")
     ]
     # Python takes an encoding from a comment in the first two lines, so no text from a log may be there.
-    lines = [
-        f"A reproducer written by gpuwatchd {__version__}.",
-        'It prints "passed" and exits with 0 on a good stack, and otherwise dies or says what is wrong.',
-        *wrapped,
-        printable(f"Run: {' '.join(command)}"),
-    ]
+    if _body(setup, failure) is None:
+        lines = [
+            f"A failure recorded by gpuwatchd {__version__}.",
+            "Its probe has no reproducer, so this file only describes the failure and tests nothing.",
+            *wrapped,
+        ]
+    else:
+        lines = [
+            f"A reproducer written by gpuwatchd {__version__}.",
+            'It prints "passed" and exits with 0 on a good stack, and otherwise dies or says what is wrong.',
+            *wrapped,
+            printable(f"Run: {' '.join(command)}"),
+        ]
     return "".join(f"# {line}\n" for line in lines).encode("ascii", "replace").decode()

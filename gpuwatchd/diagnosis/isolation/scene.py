@@ -12,6 +12,8 @@ from gpuwatchd.worker.cases import Case
 
 @dataclass(frozen=True)
 class Setup:
+    """A case, and the GPU and environment to run it in."""
+
     gpu: Gpu
     environment: Environment
     case: Case
@@ -33,6 +35,8 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Scene:
+    """The failure to isolate, and the other GPUs and environments that can serve as controls."""
+
     start: Setup
     failure: Result
     gpus: tuple[Gpu, ...] = ()

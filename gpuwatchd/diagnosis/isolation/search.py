@@ -114,7 +114,7 @@ def _bisect(axis: Axis) -> Iterator[Step]:
 
 
 def _measure_rate(evidence: Evidence) -> Iterator[Step]:
-    """Take turns with the witnesses, so that a bad spell hits them alike."""
+    """Alternate the failing setup with its controls, so that a burst of faults hits them alike."""
     scene = evidence.scene
     witnesses = steps.witnesses(scene)
     yield from (step for step in witnesses if not evidence.of(step.setup))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpuwatchd.diagnosis.isolation.scene import Scene, Step
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.isolation import Factor
-from gpuwatchd.worker.cases import ATTENTION_BACKENDS, DTYPE_NAMES, Case
+from gpuwatchd.worker.cases import Case, spec_of
 
 _OTHER_CARDS = 3
 # Tracing replays each operator on the host, and must not pass for a hang.
@@ -15,7 +15,7 @@ _BLAS_LIBRARIES = ("cublas", "cublaslt")
 
 
 def is_model(case: Case) -> bool:
-    return not case.is_quick and {"batch", "tokens"} <= case.shape.keys()
+    return spec_of(case).is_model
 
 
 def again(scene: Scene) -> Step:
@@ -23,6 +23,7 @@ def again(scene: Scene) -> Step:
 
 
 def witnesses(scene: Scene) -> list[Step]:
+    """The controls: the unchanged case on other GPUs, in other environments and on the CPU."""
     start = scene.start
     steps = [Step("gpu", f"GPU {gpu.id}", replace(start, gpu=gpu)) for gpu in _other_cards(scene)]
     if start.peers:
@@ -35,13 +36,12 @@ def witnesses(scene: Scene) -> list[Step]:
         if environment.name != start.environment.name
     )
     on_cpu = Step("cpu", "the CPU", replace(start, gpu=CPU, peers=()))
-    # A site's script may simply need a GPU.
-    return steps if start.gpu.vendor == "cpu" or "script" in start.case.options else [*steps, on_cpu]
+    return [*steps, on_cpu] if start.gpu.vendor != "cpu" and spec_of(start.case).varies.cpu else steps
 
 
 def variations(scene: Scene) -> list[Step]:
     start = scene.start
-    if scene.fails_to_start or not (start.case.is_quick or is_model(start.case)):
+    if scene.fails_to_start:
         return []
     changes = _changes(start.case, on_gpu=start.gpu.vendor != "cpu")
     return [Step(factor, words, start.with_case(case)) for factor, words, case in changes]
@@ -49,18 +49,18 @@ def variations(scene: Scene) -> list[Step]:
 
 def traced(scene: Scene) -> Step | None:
     start = scene.start
-    if scene.fails_to_start or not is_model(start.case):
+    if scene.fails_to_start or not spec_of(start.case).varies.trace:
         return None
     case = replace(start.case, timeout_factor=start.case.timeout_factor * _TRACE_SLOWDOWN)
     return Step("trace", "launches serialised", start.with_case(_with_option(case, "trace", True)))
 
 
 def dimensions(scene: Scene) -> list[str]:
-    """The sizes to bisect, in order. A product's rows are a model's batch times its length."""
+    """The sizes to bisect, in order."""
     case = scene.start.case
-    if not variations(scene):
+    if scene.fails_to_start:
         return []
-    return [name for name in ("batch", "tokens", "m") if case.shape.get(name, 1) > 1]
+    return [name for name in spec_of(case).varies.sizes if case.shape.get(name, 1) > 1]
 
 
 def resized(case: Case, dimension: str, size: int) -> Case:
@@ -80,21 +80,19 @@ def _other_cards(scene: Scene) -> list[Gpu]:
 
 
 def _changes(case: Case, *, on_gpu: bool) -> Iterator[tuple[Factor, str, Case]]:
-    model = is_model(case)
-    if model or case.probe == "attention":
-        for backend in (*(["eager"] if model else []), *ATTENTION_BACKENDS):
-            if backend != (case.backend or "default"):
-                yield "backend", f"{backend} attention", replace(case, backend=backend)
-    if on_gpu and (model or case.probe in ("gemm", "attention")):
+    varies = spec_of(case).varies
+    for backend in varies.backends:
+        if backend != (case.backend or "default"):
+            yield "backend", f"{backend} attention", replace(case, backend=backend)
+    if on_gpu and varies.blas:
         for library in _BLAS_LIBRARIES:
             yield "blas", f"BLAS backend {library}", _with_option(case, "blas", library)
-    for dtype in DTYPE_NAMES:
+    for dtype in varies.dtypes:
         if dtype != case.dtype:
             yield "dtype", dtype, replace(case, dtype=dtype)
-    if model or (case.probe == "attention" and case.variant != "non_contiguous"):
+    if varies.mask and case.variant not in varies.unmasked_variants:
         yield "mask", "no attention mask", _with_option(case, "mask", False)
-    # Some releases of transformers compile parts of ModernBERT unasked.
-    if model:
+    if varies.compile:
         yield "compile", "no compilation", _with_option(case, "compile", False)
 
 

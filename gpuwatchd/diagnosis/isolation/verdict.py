@@ -16,6 +16,8 @@ _CALLS_WORTH_A_LIMIT = 300
 
 @dataclass(frozen=True)
 class Verdict:
+    """The conclusion of an isolation: what the failure follows, whose it is, and why."""
+
     kind: VerdictKind
     blame: Blame
     # A clause, without a capital or a full stop.
@@ -76,7 +78,7 @@ class _Testimony:
         self.gpus_failing = [step.setup.gpu.id for step in self.failing("gpu")]
         self.twins_passing = [step for step in self.passing("gpu") if scene.is_twin(step.setup.gpu)]
         acquitted = {step.setup.gpu.pci_address for step in self.passing("gpu")}
-        # A card that failed in a round speaks for the accused even if it could not be tried now.
+        # A card that failed in a round counts against blaming this one, even if it could not be tried now.
         self.others_fail = bool(self.gpus_failing or scene.also_failing - acquitted)
 
     def tried(self, factor: Factor) -> list[Step]:
@@ -130,7 +132,7 @@ class _Testimony:
 
 
 def _follows_kernel(evidence: Evidence, testimony: _Testimony) -> Verdict | None:
-    """A broken card does not count its batch. A bad memory cell can, so wrong numbers prove less."""
+    """A crash that starts at an exact size is a kernel's. Wrong numbers may be a bad memory cell's."""
     if evidence.scene.failure.outcome == "wrong_result" or testimony.twins_passing:
         return None
     switches = [step for step in steps.variations(evidence.scene) if step.factor in ("backend", "blas")]

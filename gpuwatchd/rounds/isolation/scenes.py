@@ -85,8 +85,9 @@ def scene_of(
 
 def every_case(configuration: Configuration, probe: str, gpu: Gpu) -> list[Case]:
     small = gpu.vendor == "cpu"
-    on_request = cases_for(configuration, probe, small=small, whole_memory=True) if probe == "memory" else []
-    return [*cases_for(configuration, probe, small=small), *on_request]
+    usual = cases_for(configuration, probe, small=small)
+    whole_memory = cases_for(configuration, probe, small=small, whole_memory=True)
+    return usual if whole_memory == usual else [*usual, *whole_memory]
 
 
 def _may_be_rare(failure: Result) -> bool:

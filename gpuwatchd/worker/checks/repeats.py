@@ -33,7 +33,7 @@ class _Call(NamedTuple):
 
 
 class Repeats:
-    """The calls of one workload, from `start` to `conclude`."""
+    """A checker that compares one workload's calls with each other, from `start` to `conclude`."""
 
     def __init__(self, workload: Workload, verifier: Verifier) -> None:
         self._workload = workload

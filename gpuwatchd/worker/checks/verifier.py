@@ -21,7 +21,7 @@ _MOST_CALLS = 30_000
 
 
 class Verifier:
-    """Every call of one case goes through its verifier."""
+    """The record of one case's calls: how much work was verified, and which calls were wrong."""
 
     def __init__(self, case: Case, device: Device) -> None:
         self.device = device

@@ -25,12 +25,12 @@ class Kernel(NamedTuple):
 
 
 class Workload:
-    """What a case runs at one shape."""
+    """The base class for the work that a case runs at one shape, which `verify` times and checks."""
 
-    # Built on library calls whose order of summation cannot be put to the test.
+    # Whether it is built on library calls whose order of summation cannot be put to the test.
     may_reorder = False
     has_order_free_operands = False
-    # Each output is a sum that is rounded only at the end, so the formula shows which lie close to a tie.
+    # Whether each output is a sum rounded only at the end, so that the formula shows which lie near a tie.
     rounds_once = False
     # The share of its bound that another order of summation may cost, however accurate the usual one is.
     reordering_error = 0.25

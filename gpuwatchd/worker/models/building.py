@@ -7,11 +7,10 @@ from typing import Any, Callable, TypeVar
 
 import torch
 
-from ..cases import COMPILE, Case
+from ..cases import COMPILE, Case, spec_of
 from ..device import DTYPES, Device
 from ..errors import UnsupportedError
 from ..inputs import Inputs
-from ..model_configs import model_recipe
 from .compiling import compile_parts, must_not_compile, require_compiler
 
 T = TypeVar("T")
@@ -98,7 +97,10 @@ def cast_weights(model: Any, dtype: torch.dtype) -> Any:
 
 
 def _seeded(transformers: Any, case: Case, seed: int, attention: str) -> Any:
-    config_name, model_name, arguments = model_recipe(case, modern=has_modernbert(transformers))
+    recipe = spec_of(case).model_recipe
+    if recipe is None:
+        raise ValueError(f"the spec of {case.probe} has no model_recipe")
+    config_name, model_name, arguments = recipe(case, has_modernbert(transformers))
     config = getattr(transformers, config_name)(**arguments)
     model = getattr(transformers, model_name)._from_config(config, attn_implementation=attention)
     inputs = Inputs(seed, model_name, torch.float32)

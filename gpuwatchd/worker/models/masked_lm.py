@@ -16,6 +16,8 @@ _MASK_EVERY = 4
 
 
 class MaskedTexts(Texts):
+    """Texts in which every fourth token is masked, with the labels to predict."""
+
     def __init__(self, case: Case, seed: int) -> None:
         tokens = case.shape["tokens"]
         # With a single token, attention has nothing to choose between and no gradient.

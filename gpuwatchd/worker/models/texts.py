@@ -13,6 +13,8 @@ _DISTINCT = 5
 
 
 class Texts:
+    """A few distinct token sequences of different lengths, which a padded batch repeats."""
+
     def __init__(
         self, case: Case, seed: int, *, shortest: int, pad_left: bool = False, vocabulary: int = VOCABULARY
     ) -> None:

@@ -18,6 +18,8 @@ LOSS_SCALE = 256.0
 
 
 class Training:
+    """A model with its optimizer, loss scaler and one batch, ready to take training steps."""
+
     def __init__(self, model: Any, inputs: dict[str, torch.Tensor], dtype: str, device: Device) -> None:
         self.model = model.train()
         self.optimizer = torch.optim.AdamW(

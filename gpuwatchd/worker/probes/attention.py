@@ -9,7 +9,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..capacity import budget_bytes
-from ..cases import EMPTY_ROWS, MASKED_DECODE, MASKED_NON_CONTIGUOUS, Case
+from ..cases import Case
 from ..checks.repeats import verify
 from ..checks.tiles import rolled, tiled
 from ..checks.verifier import Verifier
@@ -19,6 +19,7 @@ from ..errors import UnsupportedError
 from ..formats import FORMATS, SHARP_SCORES_FACTOR, SHARP_SCORES_ROUNDINGS
 from ..inputs import Inputs
 from ..measurement import EQUAL_TERMS, SHARP_SCORES, Measurement
+from ..specs.attention import EMPTY_ROWS, MASKED_DECODE, MASKED_NON_CONTIGUOUS
 from ..throughput import Rung, measure_throughput
 from .attention_backends import chosen_backend, declined, only_backend
 from .attention_problems import problem_of

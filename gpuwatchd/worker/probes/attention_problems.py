@@ -7,10 +7,10 @@ from functools import cached_property, lru_cache
 
 import torch
 
-from ..cases import CAUSAL_PATTERNS, MASKED_DECODE, NEGATIVE_SCORES, PADDED_PATTERNS
 from ..checks import Reference, relative_error, scrub, to_host
 from ..device import DTYPES, Device
 from ..inputs import Inputs
+from ..specs.attention import CAUSAL_PATTERNS, MASKED_DECODE, NEGATIVE_SCORES, PADDED_PATTERNS
 
 _TENSORS = ("output", "grad_query", "grad_key", "grad_value")
 # The size of a row's terms. With two tokens and a sharp softmax, its gradients all but cancel.
@@ -26,7 +26,7 @@ _NEGATIVE_SCORE = -120
 
 
 class Problem:
-    """A few distinct sequences, which the batch repeats, and their references. All backends share it."""
+    """Attention inputs with their references: a few sequences that the batch repeats, for all backends."""
 
     def __init__(
         self, pattern: str, dtype: str, shape: dict[str, int], masked: bool, device: Device, seed: int

@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Sequence
 import torch
 import torch.nn.functional as functional
 
-from ..cases import CONVOLUTION, Case
+from ..cases import Case
 from ..checks import Reference, to_host
 from ..checks.repeats import verify
 from ..checks.tiles import tiled
@@ -18,6 +18,7 @@ from ..device import DTYPES, Device
 from ..formats import FORMATS
 from ..inputs import Inputs
 from ..measurement import Measurement
+from ..specs.layers import CONVOLUTION
 
 _EPSILON = 1e-5
 _VOCABULARY = 61
