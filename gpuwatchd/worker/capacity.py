@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
-import torch
-
 from .device import Device
 
 # The host's memory is everybody's, and running out of it kills jobs.
@@ -47,8 +45,12 @@ def spare_bytes(device: Device) -> int:
     of_host = int(host_available_bytes() * _HOST_SHARE)
     if not device.is_gpu:
         return of_host
-    properties = torch.cuda.get_device_properties(0)
-    free = torch.cuda.mem_get_info(0)[0] if hasattr(torch.cuda, "mem_get_info") else properties.total_memory
+    properties = device.module.get_device_properties(0)
+    free = (
+        device.module.mem_get_info(0)[0]
+        if hasattr(device.module, "mem_get_info")
+        else properties.total_memory
+    )
     spare = int(free * _GPU_SHARE)
     return min(spare, of_host) if getattr(properties, "is_integrated", False) else spare
 
@@ -61,15 +63,15 @@ def budget_bytes(device: Device) -> int:
 
 def footprint_bytes(device: Device) -> int | None:
     """The most that the worker has held of a GPU during this case: tensors, torch's cache and the context."""
-    return torch.cuda.max_memory_reserved(0) + context_bytes(device) if device.is_gpu else None
+    return device.module.max_memory_reserved(0) + context_bytes(device) if device.is_gpu else None
 
 
 def context_bytes(device: Device) -> int:
     """What the worker holds beside torch's blocks. It grows as libraries load their kernels."""
     # An integrated GPU's free memory is the host's, which moves with everything else.
-    shared = getattr(torch.cuda.get_device_properties(0), "is_integrated", False)
-    if device.free_before is None or shared or not hasattr(torch.cuda, "mem_get_info"):
+    shared = getattr(device.module.get_device_properties(0), "is_integrated", False)
+    if device.free_before is None or shared or not hasattr(device.module, "mem_get_info"):
         return _USUAL_CONTEXT_BYTES
-    free, total = torch.cuda.mem_get_info(0)
-    measured: int = min(device.free_before, total) - free - torch.cuda.memory_reserved(0)
+    free, total = device.module.mem_get_info(0)
+    measured: int = min(device.free_before, total) - free - device.module.memory_reserved(0)
     return measured if measured > 0 else _USUAL_CONTEXT_BYTES

@@ -85,9 +85,7 @@ torch.cpu.get_device_properties = lambda n: types.SimpleNamespace(name="Toy", pc
 for name in ("empty_cache", "reset_peak_memory_stats", "max_memory_allocated", "memory_allocated"):
     setattr(torch.cpu, name, lambda *_: 0)
 torch.cpu.memory_reserved = lambda *_: 0
-# The worker's memory budget asks torch.cuda, whatever the device.
-torch.cuda.get_device_properties = torch.cpu.get_device_properties
-torch.cuda.max_memory_reserved = lambda *_: 0
+torch.cpu.max_memory_reserved = lambda *_: 0
 """
 
 

@@ -26,6 +26,7 @@ def test_the_wheel_runs_without_torch_and_probes_another_python(lab, tmp_path, m
     lab.add_nvidia()
     daemon = lab.daemon()
     daemon.until_health("healthy")
+    assert "<h1" in daemon.get("/")
     assert (lab.run("status").returncode, daemon.stop()) == (0, 0)
     assert lab.json("explain", stdin="hipErrorNoDevice")["root"]["cause"] == "no_visible_device"
 

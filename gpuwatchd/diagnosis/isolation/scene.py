@@ -51,8 +51,7 @@ class Scene:
         return self.failure.case == STARTUP
 
     def is_twin(self, gpu: Gpu) -> bool:
-        own = self.start.gpu
-        return (gpu.vendor, gpu.name, gpu.arch) == (own.vendor, own.name, own.arch)
+        return gpu.is_same_model(self.start.gpu)
 
 
 def parameters_of(case: Case) -> Parameters:

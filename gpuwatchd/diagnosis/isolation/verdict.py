@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from gpuwatchd.diagnosis.blame import Controls
 from gpuwatchd.diagnosis.isolation import steps
 from gpuwatchd.diagnosis.isolation.boundaries import narrowed_axes
 from gpuwatchd.diagnosis.isolation.evidence import Evidence
@@ -95,9 +96,31 @@ class _Testimony:
     def verdict(self) -> Verdict | None:
         if not all(self._evidence.of(step.setup) for step in self._steps):
             return None
-        return self._beside_a_passing_twin() if self.twins_passing else self._of_the_stack()
+        confirmed = self._confirmed_pass()
+        blame = Controls(
+            identical_gpu_passes=bool(self.twins_passing),
+            other_environment_passes=bool(self.passing("environment")),
+            fails_elsewhere=bool(self.gpus_failing or self.failing("cpu")),
+            earlier_doubt=self.others_fail,
+            confirmed=confirmed is not None,
+        ).blame
+        if blame == "hardware" and confirmed:
+            passes = self._evidence.tally(confirmed.setup).passes
+            reason = f"it follows this GPU: the identical {confirmed.change} passed {passes} of {passes}"
+            return Verdict("follows_gpu", blame, reason)
+        if blame == "stack":
+            return self._of_the_stack(confirmed)
+        return self._contradiction() if self.twins_passing else None
 
-    def _beside_a_passing_twin(self) -> Verdict | None:
+    def _confirmed_pass(self) -> Step | None:
+        """An identical GPU or, if none passes, an environment that passed often enough to be believed."""
+        avoids_it = self._evidence.avoids_it
+        if self.twins_passing:
+            return next((s for s in self.twins_passing if avoids_it(s.setup, PASSES_TO_ACCUSE_A_GPU)), None)
+        return next((step for step in self.passing("environment") if avoids_it(step.setup)), None)
+
+    def _contradiction(self) -> Verdict | None:
+        """Why an identical GPU's passing does not settle it. None if it only has to pass more often."""
         twin = self.twins_passing[0].setup.gpu.id
         if self.others_fail or self.failing("cpu"):
             others = "the CPU" if self.failing("cpu") else "another GPU"
@@ -108,27 +131,20 @@ class _Testimony:
             reason += environments[0].change
             to_settle = "Swap the two cards: if the failure moves with the card, it is the card's."
         else:
-            for step in self.twins_passing:
-                if self._evidence.avoids_it(step.setup, PASSES_TO_ACCUSE_A_GPU):
-                    passes = self._evidence.tally(step.setup).passes
-                    reason = f"it follows this GPU: the identical {step.change} passed {passes} of {passes}"
-                    return Verdict("follows_gpu", "hardware", reason)
             return None
         return Verdict("undetermined", "undetermined", reason, to_settle)
 
-    def _of_the_stack(self) -> Verdict | None:
-        for step in self.passing("environment"):
-            if self._evidence.avoids_it(step.setup):
-                reason = f"it follows the environment: the same case passes here in {step.change}"
-                return Verdict("follows_environment", "stack", reason)
+    def _of_the_stack(self, passing: Step | None) -> Verdict:
+        if passing:
+            reason = f"it follows the environment: the same case passes here in {passing.change}"
+            return Verdict("follows_environment", "stack", reason)
         if self.gpus_failing:
             which = "every GPU of this model" if self.passing("gpu") else "every GPU"
             reason = f"it follows {which} that was tried: {', '.join(self.gpus_failing)} failed alike"
             return Verdict("follows_every_gpu", "stack", reason)
-        if self.failing("cpu"):
-            reason = "it follows the environment: the CPU fails alike in it"
-            return Verdict("follows_environment", "stack", reason)
-        return None
+        return Verdict(
+            "follows_environment", "stack", "it follows the environment: the CPU fails alike in it"
+        )
 
 
 def _follows_kernel(evidence: Evidence, testimony: _Testimony) -> Verdict | None:

@@ -56,7 +56,7 @@ class Training:
 def require_autocast(dtype: str, device: Device) -> None:
     if dtype == "fp16" and not device.is_gpu and not hasattr(getattr(torch, "amp", None), "GradScaler"):
         raise UnsupportedError(f"torch {torch.__version__} has no loss scaling on a CPU (added in 2.3)")
-    if dtype == "bf16" and device.is_gpu and not torch.cuda.is_bf16_supported():
+    if dtype == "bf16" and device.is_gpu and not device.module.is_bf16_supported():
         raise UnsupportedError(f"torch {torch.__version__} has no bf16 autocast on this GPU")
 
 

@@ -62,7 +62,7 @@ def _state(training: Training, device: Device) -> dict[str, Any]:
         "model": training.model.state_dict(),
         "optimizer": training.optimizer.state_dict(),
         "host_generator": torch.get_rng_state(),
-        "gpu_generator": torch.cuda.get_rng_state(device.handle) if device.is_gpu else None,
+        "gpu_generator": device.module.get_rng_state(device.handle) if device.is_gpu else None,
     }
 
 
@@ -78,7 +78,7 @@ def _restore(training: Training, state: dict[str, Any], device: Device) -> None:
     training.optimizer.load_state_dict(state["optimizer"])
     torch.set_rng_state(state["host_generator"])
     if device.is_gpu:
-        torch.cuda.set_rng_state(state["gpu_generator"], device.handle)
+        device.module.set_rng_state(state["gpu_generator"], device.handle)
 
 
 def _contents(training: Training) -> dict[str, torch.Tensor]:
