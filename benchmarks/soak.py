@@ -18,7 +18,7 @@ import psutil
 
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import Event
-from gpuwatchd.store.database import Store
+from gpuwatchd.state.storage.database import Store
 from tests.doubles import nvml
 from tests.faults.rig import USERS_FAULT, kernel_failures, passes, quick_level_lab
 from tests.lab import Lab, causes, eventually

@@ -14,7 +14,7 @@ from gpuwatchd.model.comparison import Comparison, Verdict
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.upgrade.documents import is_snapshot_file
 from gpuwatchd.upgrade.markdown import render_markdown
-from gpuwatchd.upgrade.shelf import Shelf, check_writable, export
+from gpuwatchd.upgrade.snapshot_store import Shelf, check_writable, export
 from gpuwatchd.upgrade.tables import describe_side, tables
 
 EXIT_STATUS: dict[Verdict, int] = {"same": OK, "improved": OK, "inconclusive": DEGRADED, "regressed": FAILED}

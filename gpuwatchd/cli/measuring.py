@@ -10,12 +10,12 @@ from gpuwatchd.cli.options import duration, environment_options, gpu_option, ove
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.config.upgrade import UpgradeSettings
+from gpuwatchd.engine.case_list import every_probe, known_probes
+from gpuwatchd.engine.host_watcher import HostWatcher
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.gpu_names import find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
-from gpuwatchd.rounds.case_list import every_probe, known_probes
-from gpuwatchd.rounds.host_watcher import HostWatcher
 
 
 def measuring_options(parser: argparse.ArgumentParser) -> None:

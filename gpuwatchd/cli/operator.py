@@ -13,11 +13,11 @@ from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.gpu_names import find_gpus
-from gpuwatchd.model.ledger import Ledger
+from gpuwatchd.model.state import Ledger
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.book import Book, open_book
-from gpuwatchd.rounds.inventory import remembered_gpus
-from gpuwatchd.store.database import Store
+from gpuwatchd.state.conditions.transaction import Book, open_book
+from gpuwatchd.state.inventory import remembered_gpus
+from gpuwatchd.state.storage.database import Store
 
 
 def hold_options(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpuwatchd.cli.terminal import cell
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.probing.plan import RoundPlan
 
 # How long to wait for a GPU that the daemon is probing: longer than a healthy round takes.
 _GPU_WAIT_SECONDS = 300

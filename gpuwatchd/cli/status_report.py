@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from gpuwatchd.cli.output import EXIT_STATUS, print_json
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
-from gpuwatchd.daemon.ages import terse_age
+from gpuwatchd.model.ages import terse_age
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome

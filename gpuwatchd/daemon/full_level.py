@@ -4,18 +4,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.daemon.baseline_keeper import BaselineKeeper
-from gpuwatchd.daemon.due import probe_is_due
 from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.health import passed
+from gpuwatchd.engine.assembly import Engine
+from gpuwatchd.engine.backoff import Backoff
+from gpuwatchd.engine.case_list import every_probe
+from gpuwatchd.engine.due import probe_is_due
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import ProbeRecord, probe_key
 from gpuwatchd.model.results import MULTI_GPU, Visit
-from gpuwatchd.rounds.assembly import Engine
-from gpuwatchd.rounds.case_list import every_probe
-from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
-from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.upgrade.baselines.keeper import BaselineKeeper
 
 
 class FullRound(NamedTuple):

@@ -13,24 +13,24 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.daemon.access import Access, load_access
-from gpuwatchd.daemon.http import HEALTH_PATH, HttpServer
-from gpuwatchd.daemon.http_messages import Reply
-from gpuwatchd.daemon.listener import listening_socket
 from gpuwatchd.daemon.log_output import LogOutput
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.service import Service
 from gpuwatchd.daemon.status_sender import StatusSender
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.engine.preflight import check_configuration, require_torch
+from gpuwatchd.export.web.access import Access, load_access
+from gpuwatchd.export.web.listener import listening_socket
+from gpuwatchd.export.web.messages import Reply
+from gpuwatchd.export.web.server import HEALTH_PATH, HttpServer
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
 from gpuwatchd.process.heap import share_one_heap
-from gpuwatchd.rounds.preflight import check_configuration, require_torch
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.disk import require_state_folder
-from gpuwatchd.store.locks import daemon_lock
-from gpuwatchd.store.status_socket import status_listener
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.disk import require_state_folder
+from gpuwatchd.state.storage.locks import daemon_lock
+from gpuwatchd.state.storage.status_socket import status_listener
 
 logger = logging.getLogger(__name__)
 

@@ -10,21 +10,21 @@ from dataclasses import dataclass
 import msgspec
 
 from gpuwatchd.config.serving import ServingSettings
-from gpuwatchd.daemon.families import Family, exposition, family
-from gpuwatchd.daemon.http_messages import Reply, Request
-from gpuwatchd.daemon.metrics import MetricsCollector
-from gpuwatchd.daemon.page.document import status_page
-from gpuwatchd.daemon.rocm_names import rocm_families
-from gpuwatchd.daemon.scrapes import Format, Scrapes
 from gpuwatchd.daemon.systemd import Notifier
-from gpuwatchd.daemon.textfile import Textfile
+from gpuwatchd.engine.round_runner import RoundRunner
+from gpuwatchd.export.metrics.collector import MetricsCollector
+from gpuwatchd.export.metrics.families import Family, exposition, family
+from gpuwatchd.export.metrics.rocm_names import rocm_families
+from gpuwatchd.export.metrics.scrapes import Format, Scrapes
+from gpuwatchd.export.metrics.textfile import Textfile
+from gpuwatchd.export.web.messages import Reply, Request
+from gpuwatchd.export.web.page.document import status_page
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
-from gpuwatchd.rounds.round_runner import RoundRunner
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.history import EventFilter
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.history import EventFilter
 
 logger = logging.getLogger(__name__)
 

@@ -4,14 +4,14 @@ import time
 from collections.abc import Sequence
 
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.daemon.due import may_sleep
 from gpuwatchd.daemon.scheduler import Scheduler
+from gpuwatchd.engine.backoff import Backoff
+from gpuwatchd.engine.due import may_sleep
+from gpuwatchd.engine.host_watcher import HostWatcher
+from gpuwatchd.engine.round_runner import RoundRunner
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Visit
-from gpuwatchd.rounds.host_watcher import HostWatcher
-from gpuwatchd.rounds.round_runner import RoundRunner
-from gpuwatchd.rounds.turns import Turns
+from gpuwatchd.probing.leases import Turns
 
 
 class QuickLevel:

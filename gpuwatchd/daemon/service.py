@@ -13,14 +13,14 @@ from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.quick_level import QuickLevel
 from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.engine.assembly import Engine
+from gpuwatchd.engine.job_watch import JobWatch
+from gpuwatchd.isolate.backoff import resting_cases
+from gpuwatchd.isolate.narrowing import isolate_new_failures
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.probing.rotation import Rotation
 from gpuwatchd.process.heap import trim_heap
-from gpuwatchd.rounds.assembly import Engine
-from gpuwatchd.rounds.isolation.backoff import resting_cases
-from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
-from gpuwatchd.rounds.job_watch import JobWatch
-from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.rounds.rotation import Rotation
-from gpuwatchd.store.database import Store
+from gpuwatchd.state.storage.database import Store
 
 logger = logging.getLogger(__name__)
 

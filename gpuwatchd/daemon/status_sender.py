@@ -5,7 +5,7 @@ import contextlib
 import socket
 from collections.abc import Callable
 
-from gpuwatchd.daemon.listener import Acceptor
+from gpuwatchd.export.web.listener import Acceptor
 
 _SEND_SECONDS = 10
 _MAX_SLOW_CLIENTS = 16

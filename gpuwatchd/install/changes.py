@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwatchd.store.folder import write_atomically
+from gpuwatchd.state.storage.folder import write_atomically
 
 
 class File(NamedTuple):

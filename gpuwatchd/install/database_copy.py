@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from gpuwatchd.store.connection import FAILURES, companion, peek, write_turn
-from gpuwatchd.store.database import DATABASE_NAME
-from gpuwatchd.store.folder import write_atomically
+from gpuwatchd.state.storage.connection import FAILURES, companion, peek, write_turn
+from gpuwatchd.state.storage.database import DATABASE_NAME
+from gpuwatchd.state.storage.folder import write_atomically
 
 
 class DatabaseCopy:

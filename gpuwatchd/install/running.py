@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.store.status_socket import fetch_status
+from gpuwatchd.state.storage.status_socket import fetch_status
 
 
 class _Holds(msgspec.Struct):

@@ -15,7 +15,9 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
 from gpuwatchd.config.locations import SYSTEM_STATE, default_state_dir
-from gpuwatchd.daemon.access import load_access
+from gpuwatchd.engine.one_off import check_once, observed_engine
+from gpuwatchd.engine.preflight import check_configuration, require_torch
+from gpuwatchd.export.web.access import load_access
 from gpuwatchd.install.layout import USER
 from gpuwatchd.install.obstacles import missing_opt_in, why_unstartable
 from gpuwatchd.install.report import Problem, Report
@@ -23,9 +25,7 @@ from gpuwatchd.install.running import is_paused
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.status import EnvironmentStatus
-from gpuwatchd.rounds.one_off import check_once, observed_engine
-from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.rounds.preflight import check_configuration, require_torch
+from gpuwatchd.probing.plan import RoundPlan
 
 
 def try_configuration(file: str) -> Report:

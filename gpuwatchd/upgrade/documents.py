@@ -13,7 +13,7 @@ import msgspec
 
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import FORMAT, VERSION, Snapshot
-from gpuwatchd.store.folder import is_root_visiting
+from gpuwatchd.state.storage.folder import is_root_visiting
 
 MAX_MIB = 64
 _HEAD_CHARACTERS = 200

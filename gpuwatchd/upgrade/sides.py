@@ -12,7 +12,7 @@ from gpuwatchd.model.gpu_names import find_gpus
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.upgrade.pairing import narrowed, pair_environments, pair_gpus
-from gpuwatchd.upgrade.shelf import Shelf
+from gpuwatchd.upgrade.snapshot_store import Shelf
 from gpuwatchd.upgrade.taking import Precedent
 
 

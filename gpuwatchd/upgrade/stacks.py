@@ -10,13 +10,13 @@ import msgspec
 
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.host.firmware import read_firmware
-from gpuwatchd.host.stack.installed import read_installed
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.snapshot import SnapshotGpu, Stack
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.installation import versions_of
+from gpuwatchd.stack.readers.installed import read_installed
 
 # These come and go with the load or a fault, so they are recorded, but are no change of stack by themselves.
 _VOLATILE = ("pcie_width", "links_up")

@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 from gpuwatchd import __version__
 from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.worker_failures import plain
+from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.host.inventory import is_excluded
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.errors import UsageError
@@ -21,9 +22,8 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, Result, Visit
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding
-from gpuwatchd.rounds.assembly import Engine
-from gpuwatchd.rounds.peers import lacks_its_peers, peer_groups
-from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
+from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, is_same_build
 from gpuwatchd.upgrade.timing import Stopwatch, reached_rungs, rung_cases, time_gpu
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import asdict, replace
 
+from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import STARTUP, Result, Visit
 from gpuwatchd.model.snapshot import TimedWorker, Timing
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.visit import Visitor
-from gpuwatchd.rounds.assembly import Engine
-from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.rounds.turns import Turn
+from gpuwatchd.probing.leases import Turn
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.probing.runner import Visitor
 from gpuwatchd.upgrade.cpu_state import OtherWork, control_seconds
 from gpuwatchd.upgrade.stacks import is_same_build
 from gpuwatchd.upgrade.statistics import typical_seconds

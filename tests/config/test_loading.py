@@ -5,8 +5,8 @@ import pytest
 
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Overrides, load_configuration
+from gpuwatchd.engine.preflight import check_configuration
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.rounds.preflight import check_configuration
 
 SAMPLE = """listen = "127.0.0.1:9"
 

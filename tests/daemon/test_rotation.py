@@ -7,7 +7,7 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import Result, Visit
-from gpuwatchd.rounds.rotation import Rotation, waiting_times
+from gpuwatchd.probing.rotation import Rotation, waiting_times
 from gpuwatchd.worker.cases import cases_of
 from tests.faults.rig import await_passes
 from tests.lab import eventually

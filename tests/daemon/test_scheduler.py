@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from gpuwatchd.config.settings import ProbeSettings, Settings
-from gpuwatchd.daemon.backoff import Backoff
-from gpuwatchd.daemon.due import baseline_is_due, may_sleep, probe_is_due, twin_is_recent
 from gpuwatchd.daemon.scheduler import Scheduler, Work
+from gpuwatchd.engine.backoff import Backoff
+from gpuwatchd.engine.due import baseline_is_due, may_sleep, probe_is_due, twin_is_recent
 from gpuwatchd.model.gpu import CPU
 
 MINUTE, HOUR, DAY = 60, 3600, 86400

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from gpuwatchd.cluster.slurm.allocation import job_gpus
+from gpuwatchd.cluster.slurm.gres import expand
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.slurm.allocation import job_gpus
-from gpuwatchd.slurm.gres import expand
 from tests.doubles.sysfs import write
 
 NVIDIA = [

@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given, strategies
 
+from gpuwatchd.cluster.slurm.draining import decide
+from gpuwatchd.cluster.slurm.node import Controller, parse_node
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Condition, Hold
 from gpuwatchd.model.status import GpuStatus, Status
-from gpuwatchd.slurm.draining import decide
-from gpuwatchd.slurm.node import Controller, parse_node
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
 DRAINED_AT = 1000

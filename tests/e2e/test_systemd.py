@@ -262,7 +262,9 @@ def test_container_runtimes_are_opt_ins(machine):
 def test_an_upgrade_that_dies_after_migrating_leaves_the_old_service_working(machine):
     version = machine.json("gpuwatchd status")["version"]
     change_source(machine, "__init__.py", version, "99.0")
-    change_source(machine, "store/schema.py", "\n)\nSCHEMA_VERSION", '\n("SELECT 1",),\n)\nSCHEMA_VERSION')
+    change_source(
+        machine, "state/storage/schema.py", "\n)\nSCHEMA_VERSION", '\n("SELECT 1",),\n)\nSCHEMA_VERSION'
+    )
     broken = "raise UsageError('this release is broken'); daemon = _Daemon("
     change_source(machine, "daemon/main.py", "daemon = _Daemon(", broken)
     failed = machine.json(INSTALL)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuwatchd.daemon.families import exposition
-from gpuwatchd.daemon.telemetry_metrics import telemetry_families
+from gpuwatchd.export.metrics.families import exposition
+from gpuwatchd.export.metrics.telemetry import telemetry_families
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus, Readings
 

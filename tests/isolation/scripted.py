@@ -1,9 +1,9 @@
 """Isolations in which a function of each setup stands for the worker."""
 
-from gpuwatchd.diagnosis.isolation.conclusion import conclude
-from gpuwatchd.diagnosis.isolation.evidence import Evidence, Observation
-from gpuwatchd.diagnosis.isolation.scene import Scene, Setup
-from gpuwatchd.diagnosis.isolation.search import next_trials
+from gpuwatchd.isolate.conclusion import conclude
+from gpuwatchd.isolate.context import Scene, Setup
+from gpuwatchd.isolate.evidence import Evidence, Observation
+from gpuwatchd.isolate.search import next_trials
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.results import STARTUP, Result

@@ -8,17 +8,17 @@ import pytest
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.diagnosis.causes import finding
+from gpuwatchd.engine.one_off import observed_engine
+from gpuwatchd.isolate import trials as isolating_trials
+from gpuwatchd.isolate.narrowing import isolate_new_failures
+from gpuwatchd.isolate.on_request import Request, isolate_on_request
+from gpuwatchd.isolate.trials import Budget
 from gpuwatchd.model.environment import Software
 from gpuwatchd.model.results import Mismatch
 from gpuwatchd.probing.messages import Finished
+from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import Death, WorkerRun
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.isolation import trials as isolating_trials
-from gpuwatchd.rounds.isolation.narrowing import isolate_new_failures
-from gpuwatchd.rounds.isolation.on_request import Request, isolate_on_request
-from gpuwatchd.rounds.isolation.trials import Budget
-from gpuwatchd.rounds.one_off import observed_engine
-from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.state.conditions.transaction import Book
 
 KEY = "cross_entropy/vocab16-fp32"
 SOFTWARE = Software(executable="python", python="3.12.3", torch="2.6.0", vendor="amd")

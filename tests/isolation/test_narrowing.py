@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from gpuwatchd.diagnosis.isolation.scene import parameters_of
+from gpuwatchd.isolate.context import parameters_of
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.worker.cases import FULL_PROBES, cases_of, site_case
 from tests.isolation.scripted import LAB, OLD, A, B, case_named, fused_above, gather, isolate, scene, when

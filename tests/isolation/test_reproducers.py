@@ -12,9 +12,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gpuwatchd.diagnosis.isolation.conclusion import conclude
-from gpuwatchd.diagnosis.isolation.reproducer import reproducer_text, script_for
-from gpuwatchd.diagnosis.isolation.scene import Setup
+from gpuwatchd.isolate.conclusion import conclude
+from gpuwatchd.isolate.context import Setup
+from gpuwatchd.isolate.reproducer import reproducer_text, script_for
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.results import Mismatch
 from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES, cases_of, site_case

@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.causes import finding
+from gpuwatchd.isolate.backoff import count_crashes, crashes_to_count, resting_cases
+from gpuwatchd.isolate.links import with_linked
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
+from gpuwatchd.model.state import Ledger
 from gpuwatchd.model.telemetry import Link, Readings, Route
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.isolation.backoff import count_crashes, crashes_to_count, resting_cases
-from gpuwatchd.rounds.isolation.links import with_linked
+from gpuwatchd.state.conditions.transaction import Book
 from tests.isolation.scripted import A, B, C, gpu
 
 INTERVAL = 600

@@ -4,7 +4,7 @@ import pytest
 
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.results import Result
-from gpuwatchd.rounds.selftest.provocations import PROVOCATIONS, judge_detection
+from gpuwatchd.selftest.provocations import PROVOCATIONS, judge_detection
 from tests.isolation.scripted import A
 from tests.lab import causes, eventually
 

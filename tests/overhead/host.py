@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import probe_key
-from gpuwatchd.store.database import Store
+from gpuwatchd.state.storage.database import Store
 from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES
 from tests.doubles.sysfs import gpu_metrics
 from tests.lab import Daemon, Lab, causes

@@ -8,22 +8,22 @@ import pytest
 from tornado.httputil import RequestStartLine
 
 from gpuwatchd.config.loader import Overrides, load_configuration
-from gpuwatchd.daemon import families
-from gpuwatchd.daemon.http_messages import Request
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.quick_level import QuickLevel
 from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.diagnosis.health import stack_fingerprint
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.engine.assembly import Engine
+from gpuwatchd.export.metrics import families
+from gpuwatchd.export.web.messages import Request
 from gpuwatchd.host.pci import BusScanner
 from gpuwatchd.host.protocol import SurveyRequest
 from gpuwatchd.host.sampler.sources import Sources
 from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
-from gpuwatchd.rounds.assembly import Engine
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.folder import prepare_state_folder
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.folder import prepare_state_folder
 from gpuwatchd.worker.cases import FULL_PROBES, cases_of
 from tests.overhead.host import SteadyHost
 
@@ -130,7 +130,7 @@ def test_a_new_reading_is_served_without_rendering_the_probes_again(tmp_path, un
         host.gpus[0].write("gpu_busy_percent", 77)
         rendered = []
         monkeypatch.setattr(
-            "gpuwatchd.daemon.metrics.family",
+            "gpuwatchd.export.metrics.collector.family",
             lambda name, *rest: rendered.append(name) or families.family(name, *rest),
         )
         turn()

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuwatchd.cli.terminal import Terminal, cell
-from gpuwatchd.daemon.ages import age, terse_age
+from gpuwatchd.model.ages import age, terse_age
 from gpuwatchd.model.findings import Finding
 
 STYLES = st.sampled_from([None, "none", "dim", "failed", "healthy", "notice", "unknown", "bold underline"])

@@ -16,7 +16,7 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.results import Mismatch, Result
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.courtesy import Lookout
+from gpuwatchd.probing.preemption import Lookout
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.worker.cases import FULL_PROBES, MODEL_PROBES, cases_of, site_case
 from gpuwatchd.worker.operator_trace import last_operator

@@ -113,7 +113,7 @@ def test_a_new_probe_is_checked_isolated_and_reproduced(lab, add_toy):
 
 SCRIPTED_ISOLATION = """\
 import json
-from gpuwatchd.diagnosis.isolation.reproducer import reproducer_text
+from gpuwatchd.isolate.reproducer import reproducer_text
 from gpuwatchd.worker.cases import MODEL_PROBES, QUICK_PROBES
 from tests.isolation.scripted import case_named, conclude, gather, scene, when
 

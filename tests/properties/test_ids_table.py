@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuwatchd.worker.inspection.ids_table import card_key, read_table
+from gpuwatchd.worker.stack.ids_table import card_key, read_table
 from tests.properties.support import damaged, seeded
 from tests.stack.support import MI210, TABLE
 

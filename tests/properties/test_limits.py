@@ -10,20 +10,20 @@ from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.serving import ServingSettings
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.config.toml_file import read_toml
-from gpuwatchd.daemon.access import load_access
 from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.export.web.access import load_access
 from gpuwatchd.host.amd.ras import RasReader
 from gpuwatchd.host.attributes import read_label, read_text
 from gpuwatchd.host.job_logs import JobLogs, Positions
 from gpuwatchd.host.paths import read_host_text
-from gpuwatchd.host.stack.modules import read_module
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.model.text import printable
 from gpuwatchd.process.child import Child
 from gpuwatchd.process.output import CappedOutput
+from gpuwatchd.stack.readers.modules import read_module
 from gpuwatchd.upgrade.documents import read_snapshot
-from gpuwatchd.worker.inspection.ids_table import read_table
+from gpuwatchd.worker.stack.ids_table import read_table
 from tests.stack.support import MI210, TABLE, put
 
 KIB, MIB = 1 << 10, 1 << 20

@@ -3,10 +3,10 @@
 import msgspec
 
 from gpuwatchd.diagnosis.telemetry_trend import Counter, GpuTrend, Spell, Trend
-from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Bookmark, Hold
-from gpuwatchd.rounds.bookmarks import TREND, read_bookmark, write_bookmark
-from gpuwatchd.rounds.clock import shift_times
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.clock import shift_times
+from gpuwatchd.state.cursors import TREND, read_bookmark, write_bookmark
 
 
 def test_ages_and_deadlines_move_and_other_numbers_stay():

@@ -4,11 +4,11 @@ import pytest
 
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.diagnosis.causes import finding
+from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.clearing import clear_conditions
-from gpuwatchd.rounds.readings import record_sample
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.conditions.clearing import clear_conditions
+from gpuwatchd.state.conditions.transaction import Book
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
 HANG = finding("gpu_hang", gpu=A)

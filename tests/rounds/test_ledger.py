@@ -7,17 +7,17 @@ from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.kernel_events import clearing_of
+from gpuwatchd.engine.readings import record_sample
+from gpuwatchd.engine.status import Verdict
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Hold
+from gpuwatchd.model.state import Ledger
 from gpuwatchd.model.telemetry import Readings
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.holds import expire_holds
-from gpuwatchd.rounds.inventory import take_inventory
-from gpuwatchd.rounds.readings import record_sample
-from gpuwatchd.rounds.storms import close_storms, note_occurrences
-from gpuwatchd.rounds.verdict import Verdict
+from gpuwatchd.state.conditions.storms import close_storms, note_occurrences
+from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.inventory import take_inventory
+from gpuwatchd.state.pauses import expire_holds
 from tests.doubles.sysfs import Sysroot
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"

@@ -7,7 +7,7 @@ from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.model.environment import OpenedDevice, Software
 from gpuwatchd.probing import messages
-from gpuwatchd.probing.courtesy import JobLookout
+from gpuwatchd.probing.preemption import JobLookout
 
 
 def test_a_sysroot_without_proc_has_our_boot_id(tmp_path):

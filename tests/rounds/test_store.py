@@ -9,8 +9,8 @@ import pytest
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import Event
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.history import EventFilter
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.history import EventFilter
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_reading_the_history_before_the_first_write_is_no_damage(tmp_path, left_
     """As when the disk of a first start recovers between a failed write and the next."""
     # A folder in place of the lock file fails every write, even root's.
     (obstacle := tmp_path / "state.lock").mkdir()
-    with mock.patch("gpuwatchd.store.database.is_disk_trouble", return_value=True):
+    with mock.patch("gpuwatchd.state.storage.database.is_disk_trouble", return_value=True):
         store = Store(tmp_path, HistorySettings())
     assert store.error
     obstacle.rmdir()

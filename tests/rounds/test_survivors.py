@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from gpuwatchd.config.loader import Overrides, load_configuration
+from gpuwatchd.engine.one_off import check_once, observed_engine
+from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.process.survivors import group_members
-from gpuwatchd.rounds.one_off import check_once, observed_engine
-from gpuwatchd.rounds.plan import RoundPlan
-from gpuwatchd.store.locks import driver_lock
+from gpuwatchd.state.storage.locks import driver_lock
 from tests.lab import causes, eventually
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from gpuwatchd.config import locations
 from gpuwatchd.config.locations import default_config_file, default_state_dir
-from gpuwatchd.store.status_socket import status_listener
+from gpuwatchd.state.storage.status_socket import status_listener
 
 
 @pytest.fixture

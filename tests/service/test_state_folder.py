@@ -6,9 +6,9 @@ import pytest
 
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.folder import state_subfolder, write_atomically
-from gpuwatchd.store.locks import gpu_lock
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.folder import state_subfolder, write_atomically
+from gpuwatchd.state.storage.locks import gpu_lock
 
 
 def test_an_existing_file_is_replaced_only_on_request(tmp_path):

@@ -11,7 +11,7 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 from gpuwatchd.config.serving import ServingSettings
-from gpuwatchd.daemon.access import load_access
+from gpuwatchd.export.web.access import load_access
 from gpuwatchd.model.errors import UsageError
 from tests.lab import ask, eventually
 from tests.serving.clients import BEARER, TOKEN, Authority, read_to_end

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import msgspec
 from msgspec.structs import replace
 
-from gpuwatchd.daemon.page.document import status_page
+from gpuwatchd.export.web.page.document import status_page
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
 from tests.lab import eventually

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.openmetrics import parser as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuwatchd.daemon.families import exposition, family
+from gpuwatchd.export.metrics.families import exposition, family
 from tests.overhead.host import SteadyHost
 
 # What Prometheus 2.42 and 3.0 send.

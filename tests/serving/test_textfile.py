@@ -7,7 +7,7 @@ import stat
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuwatchd.daemon.textfile import Textfile
+from gpuwatchd.export.metrics.textfile import Textfile
 from tests.lab import eventually
 
 

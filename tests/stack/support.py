@@ -10,13 +10,13 @@ import pytest
 
 from gpuwatchd.config.settings import ProbeSettings
 from gpuwatchd.config.telemetry import TelemetrySettings
+from gpuwatchd.engine import stack_checks
 from gpuwatchd.host.monitor import HostMonitor
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import HostStack
 from gpuwatchd.probing.worker_run import run_worker
-from gpuwatchd.rounds import stack_checks
 
 PEERS = Path(__file__).parents[2] / ".peers"
 MI210 = "740F:02"

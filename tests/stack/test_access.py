@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
+from gpuwatchd.engine.stack_checks import host_findings, inspection_options, read_host_stack
 from gpuwatchd.model.stack import DeviceNode, HostStack
-from gpuwatchd.rounds.stack_checks import host_findings, inspection_options, read_host_stack
 from tests.doubles.sysfs import Sysroot
 from tests.stack.support import amd, judge, machine, nvidia, verdicts
 

@@ -5,10 +5,10 @@ import pytest
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.ledger import Ledger
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.upgrade.baseline_files import BaselineFiles
-from gpuwatchd.upgrade.baselines import Bookkeeper, Measurement, Sighting, note_change
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, Sighting, note_change
+from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from tests.upgrade.support import GPU, card, found, result, run, slowed, snapshot, timing
 
 QUICK = ("gemm", "attention", "cross_entropy")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuwatchd.store.locks import gpu_lock
+from gpuwatchd.state.storage.locks import gpu_lock
 from gpuwatchd.upgrade.documents import encode_snapshot
 from tests.doubles.sysfs import write
 from tests.lab import HSA_EXCEPTION, eventually

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Run
-from gpuwatchd.store.database import Store
+from gpuwatchd.state.storage.database import Store
 from gpuwatchd.upgrade.run_changes import RunComparison
 
 EARLIER = Result(

@@ -8,9 +8,9 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.probing.pinning import visibility_variables
-from gpuwatchd.upgrade.baseline_files import BaselineFiles
+from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.documents import encode_snapshot
-from gpuwatchd.upgrade.shelf import Shelf
+from gpuwatchd.upgrade.snapshot_store import Shelf
 from gpuwatchd.upgrade.stacks import environment_stack
 from tests.upgrade.support import snapshot
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from gpuwatchd.config.loader import Overrides, load_configuration
-from gpuwatchd.daemon.baseline_keeper import BaselineKeeper
 from gpuwatchd.daemon.scheduler import Scheduler
 from gpuwatchd.model.gpu import CPU
-from gpuwatchd.rounds.plan import RoundPlan
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.upgrade.baselines.keeper import BaselineKeeper
 
 _DAY_SECONDS = 86400
 

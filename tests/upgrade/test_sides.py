@@ -4,8 +4,8 @@ import pytest
 
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.upgrade.shelf import Shelf
 from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
+from gpuwatchd.upgrade.snapshot_store import Shelf
 from tests.upgrade.support import GPU, card, run, snapshot, timing
 
 SECOND, THIRD = "0000:02:00.0", "0000:03:00.0"

@@ -5,7 +5,7 @@ import pytest
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.results import Visit
-from gpuwatchd.probing.visit import skipped_visit
+from gpuwatchd.probing.runner import skipped_visit
 from gpuwatchd.upgrade.taking import _Trial
 from gpuwatchd.upgrade.timing import Stopwatch, rung_cases
 from tests.upgrade.support import result

@@ -18,17 +18,17 @@ from gpuwatchd.cli.options import general_options, gpu_option, overrides_of
 from gpuwatchd.cli.output import DEGRADED, OK, print_json
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration, load_configuration
-from gpuwatchd.daemon.ages import terse_age
+from gpuwatchd.model.ages import terse_age
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.ledger import Ledger
+from gpuwatchd.model.state import Ledger
 from gpuwatchd.model.text import printable
-from gpuwatchd.store.database import Store
-from gpuwatchd.upgrade.baseline_files import BaselineFiles
-from gpuwatchd.upgrade.baselines import accept
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.upgrade.baselines.bookkeeping import accept
+from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.comparison import merge
-from gpuwatchd.upgrade.shelf import Shelf
+from gpuwatchd.upgrade.snapshot_store import Shelf
 
 _DUE = "a comparison is due when the GPU is idle"
 

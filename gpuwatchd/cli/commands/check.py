@@ -13,9 +13,9 @@ from gpuwatchd.cli.options import (
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.status_report import present_status
 from gpuwatchd.config.loader import Configuration, load_configuration
+from gpuwatchd.engine.case_list import every_probe, known_probes
+from gpuwatchd.engine.one_off import check_once, observed_engine, require_evidence_of_torch
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.rounds.case_list import every_probe, known_probes
-from gpuwatchd.rounds.one_off import check_once, observed_engine, require_evidence_of_torch
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

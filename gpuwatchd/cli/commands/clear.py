@@ -8,7 +8,7 @@ from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.clearing import clear_conditions
+from gpuwatchd.state.conditions.clearing import clear_conditions
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

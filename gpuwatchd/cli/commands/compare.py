@@ -17,14 +17,14 @@ from gpuwatchd.cli.measuring import chosen_gpus, chosen_probes, measuring_config
 from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
+from gpuwatchd.engine.case_list import probe_name
+from gpuwatchd.engine.one_off import observed_engine
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
-from gpuwatchd.rounds.case_list import probe_name
-from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.pairing import narrowed
-from gpuwatchd.upgrade.shelf import Shelf
 from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
+from gpuwatchd.upgrade.snapshot_store import Shelf
 from gpuwatchd.upgrade.taking import take_snapshots
 
 

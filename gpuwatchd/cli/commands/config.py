@@ -9,9 +9,9 @@ import tomli_w
 from gpuwatchd.cli.options import daemon_options, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.loader import load_configuration
-from gpuwatchd.daemon.access import load_access
+from gpuwatchd.engine.preflight import check_configuration
+from gpuwatchd.export.web.access import load_access
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.preflight import check_configuration
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -14,10 +14,10 @@ from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu_names import canonical_name
-from gpuwatchd.model.ledger import Ledger
 from gpuwatchd.model.records import Event
-from gpuwatchd.store.database import Store
-from gpuwatchd.store.history import EventFilter
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.history import EventFilter
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -22,15 +22,15 @@ from gpuwatchd.cli.output import EXIT_STATUS, print_json
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
-from gpuwatchd.diagnosis.isolation.reproducer import reproducer_text
+from gpuwatchd.engine.case_list import known_probes
+from gpuwatchd.engine.one_off import observed_engine
+from gpuwatchd.isolate.on_request import Request, isolate_on_request
+from gpuwatchd.isolate.reproducer import reproducer_text
+from gpuwatchd.isolate.results import Boundary, Isolation, Parameters, Trial
+from gpuwatchd.isolate.trials import Budget
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.isolation import Boundary, Isolation, Parameters, Trial
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.case_list import known_probes
-from gpuwatchd.rounds.isolation.on_request import Request, isolate_on_request
-from gpuwatchd.rounds.isolation.trials import Budget
-from gpuwatchd.rounds.one_off import observed_engine
 from gpuwatchd.worker.cases import REPEAT_SECONDS
 
 # Parameters that the description of the smallest failing case leaves out.

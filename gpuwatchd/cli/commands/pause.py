@@ -12,9 +12,9 @@ from gpuwatchd.host.jobs import process_start
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.holds import place_hold, wait_until_let_go
-from gpuwatchd.rounds.inventory import remembered_gpus, take_inventory
-from gpuwatchd.store.status_socket import fetch_status
+from gpuwatchd.state.inventory import remembered_gpus, take_inventory
+from gpuwatchd.state.pauses import place_hold, wait_until_let_go
+from gpuwatchd.state.storage.status_socket import fetch_status
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

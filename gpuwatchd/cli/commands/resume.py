@@ -6,7 +6,7 @@ from gpuwatchd.cli.operator import changing_state, hold_name, hold_options, know
 from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.loader import load_configuration
-from gpuwatchd.rounds.holds import describe_hold, expire_holds, release_hold
+from gpuwatchd.state.pauses import describe_hold, expire_holds, release_hold
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

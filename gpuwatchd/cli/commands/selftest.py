@@ -11,11 +11,11 @@ from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import load_configuration
+from gpuwatchd.engine.one_off import observed_engine
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.one_off import observed_engine
-from gpuwatchd.rounds.selftest.provocations import Catch, Detection
-from gpuwatchd.rounds.selftest.run import gpus_to_test, raise_test_condition, selftest
+from gpuwatchd.selftest.provocations import Catch, Detection
+from gpuwatchd.selftest.run import gpus_to_test, raise_test_condition, selftest
 
 _STYLES: dict[Catch, str] = {
     "caught": "green",

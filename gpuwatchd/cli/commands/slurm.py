@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from gpuwatchd.cli.operator import changing_state
 from gpuwatchd.cli.options import duration, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
+from gpuwatchd.cluster.slurm.allocation import has_gpus, job_gpus
+from gpuwatchd.cluster.slurm.health_check import check_health, daemon_status
+from gpuwatchd.cluster.slurm.node import Controller
+from gpuwatchd.cluster.slurm.verifying import overdue_gpus, probed_since, wait_for_round
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.book import Book
-from gpuwatchd.rounds.holds import place_hold, wait_until_let_go
-from gpuwatchd.rounds.inventory import remembered_gpus
-from gpuwatchd.slurm.allocation import has_gpus, job_gpus
-from gpuwatchd.slurm.health_check import check_health, daemon_status
-from gpuwatchd.slurm.node import Controller
-from gpuwatchd.slurm.verifying import overdue_gpus, probed_since, wait_for_round
+from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.inventory import remembered_gpus
+from gpuwatchd.state.pauses import place_hold, wait_until_let_go
 
 _BY = "slurm"
 # Enough for a worker that has to be killed.

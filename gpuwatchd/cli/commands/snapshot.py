@@ -14,14 +14,14 @@ from gpuwatchd.cli.output import DEGRADED, OK, print_json
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration
+from gpuwatchd.engine.one_off import observed_engine
+from gpuwatchd.engine.preflight import no_torch_error
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.results import OUTCOMES
 from gpuwatchd.model.snapshot import Run, Snapshot, Timing
 from gpuwatchd.model.text import printable
-from gpuwatchd.rounds.one_off import observed_engine
-from gpuwatchd.rounds.preflight import no_torch_error
 from gpuwatchd.upgrade.documents import encode_snapshot
-from gpuwatchd.upgrade.shelf import Shelf, check_writable, export
+from gpuwatchd.upgrade.snapshot_store import Shelf, check_writable, export
 from gpuwatchd.upgrade.speeds import describe_state
 from gpuwatchd.upgrade.tables import moment, rate_text, shape_text
 from gpuwatchd.upgrade.taking import take_snapshots

@@ -10,7 +10,7 @@ from gpuwatchd.cli.status_report import present_status
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.status import Status
-from gpuwatchd.store.status_socket import fetch_status
+from gpuwatchd.state.storage.status_socket import fetch_status
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

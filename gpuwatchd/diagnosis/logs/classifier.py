@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec.structs import asdict, replace
 
 from gpuwatchd.diagnosis.logs.addresses import GpuPaths
+from gpuwatchd.diagnosis.logs.counters import start_tally
 from gpuwatchd.diagnosis.logs.decoding import LINE_BYTES
 from gpuwatchd.diagnosis.logs.kernel_records import drivers_words
 from gpuwatchd.diagnosis.logs.matcher import Matcher
@@ -16,7 +17,6 @@ from gpuwatchd.diagnosis.logs.results import Diagnosis, KernelFinding
 from gpuwatchd.diagnosis.logs.roots import diagnose
 from gpuwatchd.diagnosis.logs.rules import BUILT_IN, WEIGHTS, Origin, read_rules
 from gpuwatchd.diagnosis.logs.scanner import Scanner
-from gpuwatchd.diagnosis.logs.tallies import start_tally
 from gpuwatchd.diagnosis.logs.validation import checked_rules
 from gpuwatchd.diagnosis.logs.wording import describe
 

@@ -10,9 +10,9 @@ from itertools import repeat
 from operator import getitem
 from typing import cast
 
+from gpuwatchd.diagnosis.logs.counters import Tally
 from gpuwatchd.diagnosis.logs.patterns import compiled
 from gpuwatchd.diagnosis.logs.shapes import shape_of
-from gpuwatchd.diagnosis.logs.tallies import Tally
 
 _MOST_MESSAGES = 2000
 _NOTHING = slice(0)

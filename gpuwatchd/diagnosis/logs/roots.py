@@ -7,9 +7,9 @@ from typing import get_args
 from msgspec.structs import asdict, replace
 
 from gpuwatchd.diagnosis.causes import MAY_BE_CRITICAL, catalogue
+from gpuwatchd.diagnosis.logs.counters import Tally
 from gpuwatchd.diagnosis.logs.results import Diagnosis, LogFinding, Role
 from gpuwatchd.diagnosis.logs.rules import WEIGHTS
-from gpuwatchd.diagnosis.logs.tallies import Tally
 from gpuwatchd.diagnosis.logs.wording import describe
 from gpuwatchd.model.findings import SEVERITIES, Severity
 from gpuwatchd.model.text import printable

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gpuwatchd.diagnosis.logs.addresses import GpuPaths
+from gpuwatchd.diagnosis.logs.counters import Tallies, Tally
 from gpuwatchd.diagnosis.logs.decoding import CONTINUED, OVERLAP, blocks
 from gpuwatchd.diagnosis.logs.matcher import CONTEXT_BYTES, Hit, Matcher
 from gpuwatchd.diagnosis.logs.patterns import compiled
 from gpuwatchd.diagnosis.logs.repeats import Repeats
 from gpuwatchd.diagnosis.logs.shapes import shape_of
-from gpuwatchd.diagnosis.logs.tallies import Tallies, Tally
 from gpuwatchd.diagnosis.logs.wrapping import rejoined
 
 # Rejoining is slow, so it is tried on this much at each end: all of a paste, and the failure in a long log.

@@ -1,7 +1,7 @@
 """Making a finding of what a rule saw."""
 
 from gpuwatchd.diagnosis.causes import catalogue, finding
-from gpuwatchd.diagnosis.logs.tallies import Tally
+from gpuwatchd.diagnosis.logs.counters import Tally
 from gpuwatchd.model.findings import Finding
 
 

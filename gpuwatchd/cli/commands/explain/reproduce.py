@@ -10,12 +10,12 @@ from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.reproduction import Reproduction, judge_reproduction, not_tested, relevant_probes
+from gpuwatchd.engine.one_off import check_once, observed_engine
+from gpuwatchd.engine.preflight import no_torch_error
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.results import Result
-from gpuwatchd.rounds.one_off import check_once, observed_engine
-from gpuwatchd.rounds.preflight import no_torch_error
-from gpuwatchd.store.history import EventFilter
+from gpuwatchd.state.storage.history import EventFilter
 
 _RECENT_SECONDS = 86400
 _EVENTS_SHOWN = 20

@@ -1,0 +1,40 @@
+"""From the running daemon's verdict to the node's state."""
+
+import time
+
+import msgspec
+
+from gpuwatchd.cluster.slurm.draining import Decision, decide
+from gpuwatchd.cluster.slurm.node import Controller
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.status import Status
+from gpuwatchd.state.storage.status_socket import fetch_status
+
+_STALE_AFTER_INTERVALS = 3
+_STALE_MARGIN_SECONDS = 120
+
+
+def daemon_status(configuration: Configuration) -> Status:
+    try:
+        status = msgspec.json.decode(fetch_status(configuration.state_dir), type=Status)
+    except msgspec.DecodeError as error:
+        raise UsageError(
+            f"cannot read the daemon's answer ({error}); restart it if gpuwatchd was upgraded"
+        ) from None
+    age = time.time() - status.time
+    if age > _STALE_AFTER_INTERVALS * configuration.settings.telemetry.interval + _STALE_MARGIN_SECONDS:
+        raise UsageError(f"the daemon's verdict is {age:.0f}s old; restart it")
+    return status
+
+
+def check_health(status: Status, controller: Controller, *, resume: bool, dry_run: bool) -> Decision:
+    # Every node runs this at the same moment, so spare the controller a question where nothing can follow.
+    if status.health == "unknown" or (status.health != "failed" and not resume):
+        return Decision("none", f"the verdict is {status.health}")
+    decision = decide(status, controller.show())
+    if decision.action == "drain" and not dry_run:
+        controller.drain(decision.reason)
+    elif decision.action == "resume" and not dry_run:
+        controller.undrain()
+    return decision

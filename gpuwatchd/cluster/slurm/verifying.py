@@ -1,0 +1,64 @@
+"""Keeping a node between two jobs while the daemon runs a round that it owes.
+
+The daemon runs it, not the epilog: as its own user, with its own variables and caches. Under slurmd's bare
+root account a sound environment could fail.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+
+from gpuwatchd.cluster.slurm.health_check import daemon_status
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.model.records import Hold
+from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.state.pauses import hold_on
+from gpuwatchd.state.storage.locks import gpu_lock
+
+# The daemon notices a released GPU in about a second. If it has not begun by now, it has its reasons.
+_START_SECONDS = 5
+_LOOK_EVERY_SECONDS = 0.5
+
+
+def overdue_gpus(status: Status, released: Sequence[Hold], remaining: Sequence[Hold], age: float) -> set[str]:
+    """Those that a job has just freed, that missed a round, and that last passed one over `age` ago."""
+    return {
+        gpu.id
+        for gpu in status.gpus
+        if hold_on(released, gpu) and not hold_on(remaining, gpu)
+        if gpu.state in ("ready", "suspended") and gpu.waiting
+        if gpu.last_passed is None or status.time - gpu.last_passed > age
+    }
+
+
+def wait_for_round(
+    configuration: Configuration, gpus: Collection[str], since: float, deadline: float
+) -> None:
+    """`since` is a Unix time, and `deadline` a monotonic one."""
+    last_busy = time.monotonic()
+    while time.monotonic() + _LOOK_EVERY_SECONDS < min(deadline, last_busy + _START_SECONDS):
+        time.sleep(_LOOK_EVERY_SECONDS)
+        status = daemon_status(configuration)
+        # The daemon may go straight on to the full level, which is not worth waiting for.
+        if all(_has_passed(gpu, since) for gpu in status.gpus if gpu.id in gpus):
+            return
+        if any(_is_being_probed(configuration, gpu) for gpu in gpus):
+            last_busy = time.monotonic()
+        elif probed_since(status, gpus, since) == set(gpus):
+            return
+
+
+def _has_passed(gpu: GpuStatus, since: float) -> bool:
+    return gpu.missing_evidence is None and (gpu.last_passed or 0) > since
+
+
+def probed_since(status: Status, gpus: Collection[str], since: float) -> set[str]:
+    return {
+        gpu.id for gpu in status.gpus if gpu.id in gpus and not gpu.waiting and (gpu.last_probed or 0) > since
+    }
+
+
+def _is_being_probed(configuration: Configuration, gpu: str) -> bool:
+    lock = gpu_lock(configuration.state_dir, gpu)
+    free = lock.try_acquire()
+    lock.release()
+    return not free

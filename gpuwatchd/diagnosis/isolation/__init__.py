@@ -1,1 +1,0 @@
-"""Narrowing a failure by experiment: which trial comes next, and what the trials show."""

@@ -1,0 +1,1 @@
+"""One round, as the commands and the daemon share it: sample, probe, judge and record."""

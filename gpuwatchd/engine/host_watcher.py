@@ -1,0 +1,123 @@
+"""Sampling the host and following its kernel log, and recording what they show."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.diagnosis.logs import Classifier, KernelFinding
+from gpuwatchd.engine.kernel_watch import KernelWatch
+from gpuwatchd.engine.readings import record_sample
+from gpuwatchd.host.machine import boot_id
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.host import HostSample
+from gpuwatchd.probing.driver_access import DriverAccess
+from gpuwatchd.probing.leases import Turns
+from gpuwatchd.state.conditions.storms import close_storms
+from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.inventory import remembered_gpus, take_inventory
+from gpuwatchd.state.pauses import expire_holds
+from gpuwatchd.state.storage.database import Store
+
+_STALE_AFTER_INTERVALS = 3
+_STALE_MARGIN_SECONDS = 15
+
+
+class HostWatcher:
+    """The GPUs of this host and their latest readings. It is thread-safe."""
+
+    def __init__(
+        self,
+        configuration: Configuration,
+        store: Store,
+        classifier: Classifier,
+        driver: DriverAccess,
+        turns: Turns,
+    ) -> None:
+        self.gpus: Sequence[Gpu] = ()
+        # The latest one. None before the first, and while the host is paused.
+        self.sample: HostSample | None = None
+        # GPUs with a round pending: theirs was skipped, or something happened to them since.
+        self.overdue: set[str] = set()
+        self._configuration = configuration
+        self._store = store
+        self._driver = driver
+        self._turns = turns
+        self._kernel = KernelWatch(configuration.sysroot, store, classifier)
+        self._observing = threading.Lock()
+        self._sampled = 0.0
+        # When the latest sample that also took the Xid events began.
+        self._full_look_began = 0.0
+        self._closed = False
+
+    @property
+    def fresh_sample(self) -> HostSample | None:
+        """The latest sample, unless it is too old to vouch for anything."""
+        telemetry = self._configuration.settings.telemetry
+        limit = _STALE_AFTER_INTERVALS * max(telemetry.interval, telemetry.timeout) + _STALE_MARGIN_SECONDS
+        return self.sample if time.monotonic() - self._sampled < limit else None
+
+    @property
+    def has_looked(self) -> bool:
+        return self._sampled > 0
+
+    @property
+    def paused(self) -> bool:
+        return self.has_looked and self.sample is None
+
+    def observe(self, *, with_xid_events: bool = False) -> None:
+        """Read the host and judge it. NVML tells each listener of an Xid, so only one may count it."""
+        settings, sysroot = self._configuration.settings, self._configuration.sysroot
+        asked = time.monotonic()
+        with self._observing:
+            # Each GPU's workers ask for readings of all. Those that queued behind one look share the next.
+            if self._closed or self._full_look_began > asked:
+                return
+            began = time.monotonic()
+            this_boot = boot_id(str(sysroot))
+            with open_book(self._store, this_boot) as book:
+                expire_holds(book, sysroot)
+                close_storms(book)
+            sample = self._driver.sample()
+            # Closing cut the sample short, so it says nothing about the host.
+            if self._closed:
+                return
+            with open_book(self._store, sample.boot_id if sample else this_boot) as book:
+                if sample is None:
+                    self.gpus = remembered_gpus(book.ledger) or self.gpus
+                else:
+                    self.gpus = take_inventory(book.ledger, sample, settings.exclude)
+                    record_sample(book, self.gpus, sample, settings)
+                self.sample, self._sampled = sample, time.monotonic()
+            self.overdue.update(gpu.id for gpu in self.gpus if gpu.state not in ("ready", "suspended"))
+            self.read_kernel_log()
+            if sample and with_xid_events and settings.logs.kernel:
+                self._owe_rounds(self._kernel.take_xids(self.gpus, sample))
+            if with_xid_events:
+                self._full_look_began = began
+
+    def read_kernel_log(self) -> bool:
+        """Return whether it held news."""
+        sample = self.sample
+        if sample is None or self._closed or not self._configuration.settings.logs.kernel:
+            return False
+        news = self._kernel.poll(self.gpus, sample)
+        self._owe_rounds(news)
+        return bool(news)
+
+    def probeable(self) -> list[Gpu]:
+        return [gpu for gpu in self.gpus if gpu.state not in ("unmanaged", "partitioned")]
+
+    def close(self) -> None:
+        self._closed = True
+        self._driver.abort()
+        with self._observing:
+            self._driver.close()
+            self._kernel.close()
+
+    def _owe_rounds(self, news: list[KernelFinding]) -> None:
+        for found in news:
+            if found.user_fault or found.severity != "notice":
+                hit = [gpu for gpu in self.gpus if gpu.pci_address == found.gpu]
+                if not self._turns.caused(hit, found.pid):
+                    self.overdue.update(gpu.id for gpu in hit)

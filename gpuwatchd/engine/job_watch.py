@@ -1,0 +1,44 @@
+"""Counting the failures in job logs. Anyone can write those, so they never become conditions."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec.structs import replace
+
+from gpuwatchd.diagnosis.logs import Classifier
+from gpuwatchd.host.job_logs import JobLogs, Positions
+from gpuwatchd.model.findings import Finding
+from gpuwatchd.model.text import printable
+from gpuwatchd.state.conditions.storms import note_occurrences
+from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.cursors import read_bookmark, write_bookmark
+from gpuwatchd.state.storage.database import Store
+
+
+class JobWatch:
+    def __init__(self, patterns: Sequence[str], store: Store, classifier: Classifier) -> None:
+        with store.reading() as ledger:
+            positions = read_bookmark(ledger, "jobs", Positions) or Positions()
+        self._logs = JobLogs(patterns, positions)
+        self._saved = msgspec.json.encode(positions)
+        self._store = store
+        self._classifier = classifier
+
+    def poll(self) -> bool:
+        """Return whether a failure was found."""
+        failures: list[Finding] = []
+        for path, text in self._logs.read():
+            if root := self._classifier.explain([(path, [text])]).root:
+                # Without the GPU or subject that the text claims, or a log could create any number of series.
+                evidence = (f"in {printable(path)}", *root.evidence)
+                failures.append(replace(root, gpu=None, subject="", count=1, evidence=evidence))
+        positions = msgspec.json.encode(self._logs.positions)
+        if failures or positions != self._saved:
+            with open_book(self._store, None) as book:
+                note_occurrences(book, "job", failures)
+                write_bookmark(book.ledger, "jobs", self._logs.positions)
+            self._saved = positions
+        return bool(failures)
+
+    def close(self) -> None:
+        self._logs.close()

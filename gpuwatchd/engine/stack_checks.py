@@ -1,0 +1,68 @@
+"""The stack checks as a round uses them: read the host, have each environment inspected, judge both."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from gpuwatchd.model.environment import Environment, OpenedDevice, Software
+from gpuwatchd.model.findings import Finding
+from gpuwatchd.model.gpu import GpuState
+from gpuwatchd.model.host import HostSample
+from gpuwatchd.model.stack import HostStack, Inspection
+from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.judge import host_findings, scene_findings
+from gpuwatchd.stack.readers.reader import read_host_stack
+
+__all__ = ["environment_findings", "host_findings", "inspection_options", "read_host_stack"]
+
+# Without persistence mode, CUDA takes seconds for each GPU to start.
+_PART_SECONDS = 45
+# A runtime that starts opens every GPU of its vendor, so one GPU in such a state rules out counting.
+_LEAVE_ALONE: tuple[GpuState, ...] = ("suspended", "hung", "lost", "init_failed", "driver_mismatch")
+
+
+def inspection_options(host: HostStack, sample: HostSample) -> dict[str, Any]:
+    ready = {gpu.vendor for gpu in sample.gpus if gpu.state == "ready"}
+    fragile = {
+        gpu.vendor for gpu in sample.gpus if gpu.state in _LEAVE_ALONE or gpu.id in host.sleeping_bystanders
+    }
+    return {
+        "cards": sorted({card.key for card in host.amd_cards}),
+        "countable_vendors": sorted(ready - fragile - {"cpu"}),
+        "part_seconds": _PART_SECONDS,
+    }
+
+
+def environment_findings(
+    environment: Environment,
+    software: Software,
+    inspection: dict[str, Any],
+    opened: Mapping[str, OpenedDevice],
+    host: HostStack,
+    sample: HostSample,
+) -> list[Finding]:
+    checked = _validate(inspection)
+    return scene_findings(
+        Scene(
+            environment=environment,
+            software=software,
+            inspection=checked,
+            opened=opened,
+            host=host,
+            sample=sample,
+        )
+    )
+
+
+def _validate(inspection: dict[str, Any]) -> Inspection:
+    """Part by part, so that one garbled answer does not cost the others."""
+    parts: dict[str, Any] = {}
+    garbled = {}
+    for field in msgspec.structs.fields(Inspection):
+        try:
+            if field.name in inspection:
+                parts[field.name] = msgspec.convert(inspection[field.name], field.type)
+        except msgspec.ValidationError as error:
+            garbled[field.name] = f"its answer made no sense: {error}"
+    return Inspection(**parts | {"failures": parts.get("failures", {}) | garbled})

@@ -1,0 +1,225 @@
+"""Putting the ledger and the latest look at the host together into a status."""
+
+import socket
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import asdict, replace
+
+from gpuwatchd import __version__
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
+from gpuwatchd.diagnosis.health import (
+    health_of,
+    missing_probe_evidence,
+    passed,
+    predates_layers,
+    stack_fingerprint,
+    worst,
+)
+from gpuwatchd.diagnosis.probe_findings import OUTPUT
+from gpuwatchd.diagnosis.silences import apply_silences
+from gpuwatchd.engine.case_list import every_probe
+from gpuwatchd.model.baselines import baseline_key
+from gpuwatchd.model.environment import Environment
+from gpuwatchd.model.findings import SEVERITIES
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.host import HostSample
+from gpuwatchd.model.records import Condition, ProbeRecord, probe_key
+from gpuwatchd.model.results import STARTUP, Result
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, Status
+from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.state.pauses import describe_hold, hold_on, maintenance_hold
+from gpuwatchd.worker.cases import LAYERS_PROBE
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict:
+    configuration: Configuration
+    ledger: Ledger
+    gpus: Sequence[Gpu]
+    # None when there is no fresh one.
+    sample: HostSample | None
+    # Those that must have passed for a GPU to be healthy. With none, readings alone decide.
+    probes: Sequence[str]
+    # By GPU: the results that say why its latest round was skipped.
+    skips: Mapping[str, Sequence[Result]]
+
+    def status(self, now: float, notes: Sequence[str] = ()) -> Status:
+        managed = [gpu for gpu in self.gpus if gpu.state != "unmanaged"]
+        findings = self._conditions(managed)
+        by_place = defaultdict(list)
+        for found in findings:
+            by_place[found.gpu].append(found)
+        gpus = [self._gpu_status(gpu, by_place) for gpu in managed]
+        stored = [result for record in self.records() for result in record.results]
+        skipped = [result for gpu in managed for result in self.skips.get(gpu.id, ())]
+        keys = (
+            baseline_key(gpu.id, each.name) for gpu in managed for each in self.configuration.environments
+        )
+        baselines = [baseline for key in keys if (baseline := self.ledger.baselines.get(key))]
+        return Status(
+            version=__version__,
+            host=socket.gethostname(),
+            time=now,
+            health=worst(gpu.health for gpu in gpus) if gpus else health_of(findings, has_evidence=False),
+            basis="probes" if self.probes else "passive",
+            notes=(*self._notes(managed), *notes),
+            gpus=tuple(gpus),
+            unmanaged=tuple(gpu for gpu in self.gpus if gpu.state == "unmanaged"),
+            environments=tuple(map(self._environment_status, self.configuration.environments)),
+            findings=tuple(findings),
+            holds=tuple(self.ledger.holds.values()),
+            silences=tuple(
+                SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
+            ),
+            results=(*stored, *skipped),
+            # A card takes its comparison along to another slot.
+            comparisons=tuple(
+                replace(each.comparison, gpu=each.gpu) for each in baselines if each.comparison
+            ),
+            baselines=tuple(each.status for each in baselines),
+        )
+
+    def records(
+        self, gpus: Sequence[Gpu] | None = None, probes: Sequence[str] | None = None
+    ) -> list[ProbeRecord]:
+        """By default those of every GPU and every probe."""
+        return [
+            record
+            for gpu in gpus or self.gpus
+            if gpu.state != "unmanaged"
+            for environment in self.configuration.environments
+            for record in self._records(
+                gpu, environment, every_probe(self.configuration) if probes is None else probes
+            )
+            if record
+        ]
+
+    def missing_evidence(self, gpu: Gpu) -> str | None:
+        sample = self.sample
+        if sample is None:
+            return (
+                "the host is paused" if maintenance_hold(self.ledger.holds.values()) else "no fresh reading"
+            )
+        if gpu.state not in WORKING:
+            return ("just booted: " if just_booted(sample) else "") + gpu.state_reason
+        if not self.probes:
+            read = any(
+                sample.readings.get(name, Readings()) != Readings() for name in (gpu.id, gpu.pci_address)
+            )
+            return None if read or gpu.state == "suspended" else "it gives no readings, and no probe ran"
+        if gpu.state == "partitioned":
+            verified = any(not self.missing_evidence(each) for each in self._partitions[gpu.id])
+            return None if verified else "none of its partitions has passed a probe"
+        if gap := self.missing_round(gpu, sample, as_recorded=True):
+            return gap
+        verified = any(
+            passed(self._records(gpu, each, self.probes)) for each in self.configuration.environments
+        )
+        return None if verified else "no environment has passed its probes"
+
+    def missing_round(self, gpu: Gpu, sample: HostSample, *, as_recorded: bool = False) -> str | None:
+        """Why the stored probe records, passed or failed, do not speak of the GPU as it is now.
+
+        With `as_recorded`, a round counts as whole if it was when it ran.
+        """
+        for environment in self.configuration.environments:
+            known = self.ledger.environments.get(environment.name)
+            stack = stack_fingerprint(
+                gpu, sample.kernel_release, environment, known.software if known else None
+            )
+            records = dict(zip(self.probes, self._records(gpu, environment, self.probes), strict=True))
+            if as_recorded and predates_layers(records):
+                del records[LAYERS_PROBE]
+            if gap := missing_probe_evidence(list(records.values()), sample.boot_id, stack):
+                return gap
+        return None
+
+    @cached_property
+    def _partitions(self) -> defaultdict[str | None, list[Gpu]]:
+        """By their card."""
+        partitions = defaultdict(list)
+        for gpu in self.gpus:
+            partitions[gpu.parent].append(gpu)
+        return partitions
+
+    def _records(self, gpu: Gpu, environment: Environment, probes: Sequence[str]) -> list[ProbeRecord | None]:
+        return [self.ledger.probes.get(probe_key(gpu.id, environment.name, probe)) for probe in probes]
+
+    def _conditions(self, managed: Sequence[Gpu]) -> list[Condition]:
+        by_id = {gpu.id: gpu for gpu in managed}
+        places = {None, *by_id, *(gpu.parent for gpu in managed)}
+        shown = [
+            apply_silences(self.configuration.settings.silence, condition, by_id.get(condition.gpu or ""))
+            for condition in self.ledger.conditions.values()
+            if condition.gpu in places and self._is_watched(condition, by_id.get(condition.gpu or ""))
+        ]
+        return sorted(shown, key=lambda each: (-SEVERITIES.index(each.severity), each.key))
+
+    def _is_watched(self, condition: Condition, gpu: Gpu | None) -> bool:
+        """False for one that nothing could clear any more, because what raised it is no longer configured."""
+        # A card that corrupts numbers does so in every environment, whichever one showed it.
+        if condition.blame == "hardware" and "probe" not in condition.cleared_by:
+            return True
+        if condition.cause == "kernel_log_unreadable":
+            return self.configuration.settings.logs.kernel
+        if condition.source == "probe":
+            subjects = (*every_probe(self.configuration), STARTUP, OUTPUT)
+            if condition.subject.partition("/")[0] not in subjects or (gpu and gpu.state == "partitioned"):
+                return False
+        return condition.environment in (None, *(each.name for each in self.configuration.environments))
+
+    def _gpu_status(self, gpu: Gpu, by_place: Mapping[str | None, Sequence[Condition]]) -> GpuStatus:
+        family = {None, gpu.id, gpu.parent, *(each.id for each in self._partitions[gpu.id])}
+        findings = (found for place in family for found in by_place.get(place, ()))
+        missing = self.missing_evidence(gpu)
+        records = self.records([gpu], self.probes or self.configuration.quick_probes)
+        passes = [record.last_passed for record in records if record.outcome != "skipped"]
+        devices = [record.device for record in records if record.device]
+        skips = self.skips.get(gpu.id)
+        return GpuStatus(
+            **asdict(gpu),
+            health=health_of(findings, has_evidence=missing is None),
+            missing_evidence=missing,
+            last_probed=max((record.finished for record in records), default=None),
+            last_passed=None if None in passes else min(filter(None, passes), default=None),
+            waiting=skips[0].message if skips else None,
+            paused=hold_on(self.ledger.holds.values(), gpu) is not None,
+            identity_confirmed=all(device.identity_confirmed for device in devices) if devices else None,
+            readings=self.sample.readings.get(gpu.id) if self.sample else None,
+            processes=self.sample.processes.get(gpu.id) if self.sample else None,
+        )
+
+    def _environment_status(self, environment: Environment) -> EnvironmentStatus:
+        status = EnvironmentStatus(name=environment.name)
+        if known := self.ledger.environments.get(environment.name):
+            found = known.software
+            return replace(
+                status,
+                python=found.python,
+                torch=found.torch,
+                runtime=found.runtime,
+                transformers=found.transformers,
+            )
+        return status
+
+    def _notes(self, managed: Sequence[Gpu]) -> list[str]:
+        notes = []
+        if not self.probes:
+            notes.append("No probe was run: this verdict rests on passive evidence alone.")
+        elif any(gpu.vendor == "cpu" for gpu in managed):
+            root = self.configuration.settings.sysroot
+            where = "This machine" if root == "/" else f"The sysroot {root}"
+            notes.append(f"{where} shows no sign of a GPU, so the CPU is probed instead.")
+        if hold := maintenance_hold(self.ledger.holds.values()):
+            notes.append(f"The host is {describe_hold(hold)}. No driver is read until `gpuwatchd resume`.")
+        elif self.sample and not managed:
+            signs = "; ".join(self.sample.gpu_signs)
+            notes.append(
+                f"No GPU can be listed, but there may be one: {signs}" if signs else "No GPU here is managed."
+            )
+        return notes

@@ -1,0 +1,1 @@
+"""What the daemon hands out: metrics, the status page and JSON."""

@@ -1,0 +1,151 @@
+"""The groups and phrases that the status page shows. All are plain data; only the templates make markup."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpuwatchd.model.ages import age
+from gpuwatchd.model.baselines import ComparisonStatus
+from gpuwatchd.model.findings import HEALTH_STATES
+from gpuwatchd.model.records import Condition, Event, Hold, ProbeRecord
+from gpuwatchd.model.results import Result
+from gpuwatchd.model.status import GpuStatus, Status
+
+_GIB = 1 << 30
+_SAME_ROUND_SECONDS = 120
+
+
+def local_time(unix_time: float, pattern: str) -> str:
+    return time.strftime(pattern, time.localtime(unix_time))
+
+
+def health_counts(status: Status) -> str:
+    """How many GPUs are in each state, worst first, as in "1 failed, 7 healthy"."""
+    counts = Counter(gpu.health for gpu in status.gpus)
+    return ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
+
+
+def gpu_causes(gpu: GpuStatus, status: Status) -> list[str]:
+    """The causes of the warnings and critical findings on a GPU, its card, its partitions or the host."""
+    family = {None, gpu.id, gpu.parent, *(each.id for each in status.gpus if each.parent == gpu.id)}
+    causes = (found.cause for found in status.findings if found.gpu in family and found.severity != "notice")
+    return list(dict.fromkeys(causes))
+
+
+def gpu_remarks(gpu: GpuStatus) -> list[str]:
+    """What explains a GPU's verdict, apart from its findings."""
+    remarks = (
+        "its probes passed" if gpu.health == "healthy" else None,
+        gpu.missing_evidence if gpu.health == "unknown" else None,
+        gpu.waiting or ("paused" if gpu.paused else None),
+        "this torch cannot confirm which GPU it opened" if gpu.identity_confirmed is False else None,
+    )
+    return list(dict.fromkeys(filter(None, remarks)))
+
+
+def gpu_load(gpu: GpuStatus) -> list[str]:
+    """Those of utilization, memory, temperature and power that could be read."""
+    readings = gpu.readings
+    if readings is None:
+        return []
+    parts = [] if readings.utilization_ratio is None else [f"{readings.utilization_ratio:.0%}"]
+    if readings.memory_used_bytes is not None and readings.memory_total_bytes:
+        parts.append(f"{readings.memory_used_bytes / _GIB:.0f}/{readings.memory_total_bytes / _GIB:.0f} GiB")
+    if readings.temperatures:
+        parts.append(f"{max(each.celsius for each in readings.temperatures):.0f} °C")
+    if readings.power_watts is not None:
+        parts.append(f"{readings.power_watts:.0f} W")
+    return parts
+
+
+def finding_groups(status: Status) -> list[list[Condition]]:
+    """The findings, with those that are the same on several GPUs in one group."""
+    groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
+    for found in status.findings:
+        # One fault fails several probes, each with a summary of its own.
+        summary = "" if found.source == "probe" and found.severity != "notice" else found.summary
+        key = (found.cause, found.environment, found.blame, found.severity, found.silenced, summary)
+        groups[key].append(found)
+    return list(groups.values())
+
+
+def finding_remarks(group: Sequence[Condition], now: float) -> list[str]:
+    """Where a group of findings holds, whose problem it is and for how long."""
+    first = group[0]
+    remarks = (
+        ", ".join(dict.fromkeys(found.gpu or "host" for found in group)),
+        first.environment and f"environment {first.environment}",
+        f"blame: {first.blame}",
+        f"for {age(now - min(found.since for found in group))}",
+        "back after a reboot" if any(found.repeat for found in group) else None,
+        first.silenced and f"silenced: {first.silenced}",
+    )
+    return list(filter(None, remarks))
+
+
+def pending_comparisons(status: Status) -> list[str]:
+    """Each "GPU in environment" whose stack has changed and has not been compared yet."""
+    pending = (each for each in status.baselines if each.owes_comparison)
+    return list(dict.fromkeys(f"{each.gpu} in {each.environment}" for each in pending))
+
+
+def comparison_groups(status: Status) -> list[list[ComparisonStatus]]:
+    """The comparisons by environment and change of stack, since one upgrade usually reaches every GPU."""
+    groups: dict[tuple[object, ...], list[ComparisonStatus]] = defaultdict(list)
+    for each in status.comparisons:
+        groups[each.environment, tuple((c.key, c.before, c.after) for c in each.stack)].append(each)
+    return list(groups.values())
+
+
+def hold_end(hold: Hold, now: float) -> str:
+    if hold.until is not None:
+        return f"in {age(hold.until - now)}"
+    return "with its job" if hold.for_job else "on resume"
+
+
+@dataclass(frozen=True)
+class LastProbes:
+    """The latest run of each probe on one GPU in one environment."""
+
+    gpu: str
+    environment: str
+    records: Sequence[ProbeRecord]
+
+    @property
+    def finished(self) -> float:
+        return max(record.finished for record in self.records)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for record in self.records for result in record.results if result.counts]
+
+    def is_from_earlier_round(self, record: ProbeRecord) -> bool:
+        """True of the full level's probes most of the time, as they run far less often."""
+        return self.finished - record.finished > _SAME_ROUND_SECONDS
+
+
+def last_probes(records: Sequence[ProbeRecord]) -> list[LastProbes]:
+    groups: dict[tuple[str, str], list[ProbeRecord]] = defaultdict(list)
+    for record in records:
+        groups[record.gpu, record.environment].append(record)
+    return [LastProbes(gpu, environment, group) for (gpu, environment), group in groups.items()]
+
+
+def case_counts(record: ProbeRecord) -> str:
+    """How a probe's cases ended, as in "1 wrong_result, 7 pass"."""
+    if record.outcome == "skipped":
+        return "skipped"
+    passes = sum(result.outcome == "pass" for result in record.results)
+    failures = sum(result.counts for result in record.results)
+    return f"{failures} {record.outcome}, {passes} pass" if failures else f"{passes} pass"
+
+
+def event_details(event: Event) -> list[str]:
+    details = (
+        event.finding.summary if event.finding and event.kind != "cleared" else None,
+        "back after a reboot" if event.repeat else None,
+        event.reason,
+        f"by {event.by}" if event.by and event.kind != "paused" else None,
+    )
+    return list(filter(None, details))

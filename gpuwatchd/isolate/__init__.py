@@ -1,0 +1,1 @@
+"""Narrowing a failure by experiment: trials, their verdict, workarounds and a reproducer."""

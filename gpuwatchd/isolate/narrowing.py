@@ -1,0 +1,102 @@
+"""Narrowing a failure by experiment and recording the verdict, by hand or for the daemon."""
+
+import logging
+import time
+
+from gpuwatchd.engine.assembly import Engine
+from gpuwatchd.host.machine import boot_id
+from gpuwatchd.isolate import backoff
+from gpuwatchd.isolate.conclusion import conclude
+from gpuwatchd.isolate.context import Scene, Step
+from gpuwatchd.isolate.links import with_linked
+from gpuwatchd.isolate.records import record_hang, record_verdict
+from gpuwatchd.isolate.results import Isolation
+from gpuwatchd.isolate.starting_point import probe_failures, scene_of
+from gpuwatchd.isolate.trials import Budget, Trials
+from gpuwatchd.model.records import Condition
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.state.conditions.transaction import open_book
+
+logger = logging.getLogger(__name__)
+
+
+def isolate(engine: Engine, condition: Condition, trials: Trials, budget: Budget) -> Isolation:
+    """A run that had to give way leaves no verdict, so that the daemon comes back to it."""
+    started = time.monotonic()
+    trials.run(budget)
+    isolation = conclude(trials.evidence, stopped=trials.stopped, seconds=time.monotonic() - started)
+    if trials.workers:
+        with open_book(engine.store, boot_id(str(engine.configuration.sysroot))) as book:
+            if trials.hang:
+                record_hang(
+                    book, trials.hang, engine.host.sample.kernel_release if engine.host.sample else None
+                )
+            if not trials.interrupted or isolation.blame in ("hardware", "stack"):
+                record_verdict(book, condition, isolation)
+    return isolation
+
+
+def isolate_new_failures(engine: Engine, plan: RoundPlan) -> bool:
+    """Isolate one confirmed failure without a verdict, if its GPUs are idle. Return whether that began.
+
+    Call it after every round, even with `isolate.automatic` off: it also counts crashes for `resting_cases`.
+    """
+    _count_crashes(engine)
+    settings = engine.configuration.settings.isolate
+    failures = probe_failures(engine) if settings.automatic and engine.host.sample else []
+    if any(time.time() - condition.since < settings.after for condition in failures):
+        return False
+    for condition in failures:
+        if plan.stop.is_set() or not _is_due(engine, condition) or not _is_idle(engine, condition):
+            continue
+        scene = scene_of(engine, condition, condition.cases, engine.configuration.environments)
+        # A case that takes most of the memory runs only on request.
+        if scene is None or (scene.start.case.probe == "memory" and not scene.start.case.shape):
+            continue
+        if _isolate_unattended(engine, condition, scene, plan):
+            return True
+    return False
+
+
+def _count_crashes(engine: Engine) -> None:
+    with engine.store.reading() as ledger:
+        due = backoff.crashes_to_count(ledger)
+    if due:
+        with engine.store.changing() as ledger:
+            backoff.count_crashes(ledger, engine.configuration.settings.probes.interval)
+
+
+def _is_due(engine: Engine, condition: Condition) -> bool:
+    if condition.isolation or condition.suspends:
+        return False
+    with engine.store.reading() as ledger:
+        return backoff.may_attempt(ledger, condition.key, time.time())
+
+
+def _is_idle(engine: Engine, condition: Condition) -> bool:
+    gpus = engine.host.gpus
+    own = [gpu for gpu in gpus if gpu.id == condition.gpu]
+    return all(
+        engine.turns.is_free(each) for gpu in own for each in with_linked(gpu, gpus, engine.host.sample)
+    )
+
+
+def _isolate_unattended(engine: Engine, condition: Condition, scene: Scene, plan: RoundPlan) -> bool:
+    place = f"{scene.failure.key} on {condition.gpu} in {condition.environment}"
+
+    def on_trial(number: int, _: Step) -> None:
+        if number == 1:
+            logger.info("isolating %s", place)
+            with engine.store.changing() as ledger:
+                backoff.note_attempt(ledger, condition.key, time.time())
+
+    settings = engine.configuration.settings.isolate
+    trials = Trials(engine, scene, plan, spare_linked=True, on_trial=on_trial)
+    isolation = isolate(engine, condition, trials, Budget(settings.max_trials, settings.max_time))
+    if not trials.workers:
+        return False
+    logger.info("isolated %s: %s", place, isolation.summary)
+    with engine.store.changing() as ledger:
+        note = backoff.note_interruption if trials.interrupted else backoff.note_verdict
+        note(ledger, condition.key, time.time())
+    return True

@@ -1,0 +1,132 @@
+"""Which trial comes next."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuwatchd.isolate import steps
+from gpuwatchd.isolate.boundaries import Axis, smallest_failing
+from gpuwatchd.isolate.context import Step
+from gpuwatchd.isolate.evidence import PASSES_TO_BELIEVE, Evidence
+
+# One more than elsewhere, because this verdict may drain a machine.
+PASSES_TO_ACCUSE_A_GPU = PASSES_TO_BELIEVE + 1
+_FAILURES_TO_GO_ON = 3
+_RUNS_TO_GIVE_UP = 6
+_RUNS_FOR_A_RATE = 10
+# A rarer fault cannot be told from luck within the most runs.
+_FAILURES_WORTH_A_COMPARISON = 3
+_MOST_RUNS = 20
+
+
+def next_trials(evidence: Evidence) -> Iterator[Step]:
+    """The caller adds each step's observation to `evidence` before it asks for the next."""
+    yield from _reproduce(evidence)
+    if evidence.unchanged.failures < _FAILURES_TO_GO_ON and not evidence.intermittent:
+        return
+    narrowing = _narrow(evidence)
+    while not evidence.intermittent and (step := next(narrowing, None)):
+        yield step
+        if evidence.tally(step.setup).mixed:
+            # Passes that came by luck look like this, so the unchanged case must prove that it has none.
+            yield from _prove_steady(evidence)
+    if evidence.intermittent:
+        yield from _measure_rate(evidence)
+
+
+def _reproduce(evidence: Evidence) -> Iterator[Step]:
+    for _ in range(_RUNS_TO_GIVE_UP):
+        if evidence.intermittent or evidence.unchanged.failures >= _FAILURES_TO_GO_ON:
+            return
+        yield steps.again(evidence.scene)
+
+
+def _prove_steady(evidence: Evidence) -> Iterator[Step]:
+    for _ in range(_RUNS_FOR_A_RATE - evidence.unchanged.runs):
+        if evidence.intermittent:
+            return
+        yield steps.again(evidence.scene)
+
+
+def _narrow(evidence: Evidence) -> Iterator[Step]:
+    scene = evidence.scene
+    witnesses = steps.witnesses(scene)
+    yield from witnesses
+    yield from _confirm(evidence, _worth_confirming(evidence, witnesses))
+    variations = steps.variations(scene)
+    yield from variations
+    yield from _confirm(evidence, variations)
+    if trace := steps.traced(scene):
+        yield trace
+    for dimension in steps.dimensions(scene):
+        yield from _bisect(Axis(evidence, smallest_failing(evidence), dimension))
+
+
+def _worth_confirming(evidence: Evidence, witnesses: Sequence[Step]) -> list[Step]:
+    """Every environment that passed, and one GPU. That the CPU passes decides nothing."""
+    passing = [step for step in witnesses if evidence.tally(step.setup).spotless]
+    gpus = [step for step in passing if step.factor == "gpu"]
+    gpus.sort(key=lambda step: not evidence.scene.is_twin(step.setup.gpu))
+    return [*gpus[:1], *(step for step in passing if step.factor == "environment")]
+
+
+def _confirm(evidence: Evidence, candidates: Sequence[Step]) -> Iterator[Step]:
+    """Repeat those that passed, between two proofs that the fault is still there."""
+
+    def unproven() -> list[Step]:
+        return [
+            step
+            for step in candidates
+            if (tally := evidence.tally(step.setup)).spotless
+            and tally.passes < (PASSES_TO_ACCUSE_A_GPU if step.factor == "gpu" else PASSES_TO_BELIEVE)
+        ]
+
+    if unproven():
+        yield from _control(evidence)
+        while pending := unproven():
+            yield from pending
+        yield from _control(evidence)
+
+
+def _control(evidence: Evidence) -> Iterator[Step]:
+    if not evidence.shows_the_fault(evidence.observations[-1]):
+        yield steps.again(evidence.scene)
+
+
+def _bisect(axis: Axis) -> Iterator[Step]:
+    evidence = axis.evidence
+
+    def step(size: int) -> Step:
+        return Step("size", f"{axis.dimension} {size}", axis.at(size))
+
+    while True:
+        low, high = axis.bracket()
+        below = evidence.tally(axis.at(low))
+        if high - low > 1 and high > axis.least:
+            # The smallest comes first: most faults do not depend on the size at all.
+            yield step((low + high) // 2 if low else axis.least)
+        elif below.spotless and below.passes < PASSES_TO_BELIEVE:
+            yield step(low)
+        else:
+            break
+    if below.spotless:
+        # After the passes, so that it is their control too.
+        yield step(high)
+        yield from _control(evidence)
+
+
+def _measure_rate(evidence: Evidence) -> Iterator[Step]:
+    """Alternate the failing setup with its controls, so that a burst of faults hits them alike."""
+    scene = evidence.scene
+    witnesses = steps.witnesses(scene)
+    yield from (step for step in witnesses if not evidence.of(step.setup))
+    compared = _worth_confirming(evidence, witnesses)
+    for _ in range(_MOST_RUNS - evidence.unchanged.runs):
+        own = evidence.unchanged
+        undecided = [
+            step
+            for step in compared
+            if evidence.tally(step.setup).spotless and not evidence.avoids_it(step.setup)
+        ]
+        if own.runs >= _RUNS_FOR_A_RATE and (not undecided or own.failures < _FAILURES_WORTH_A_COMPARISON):
+            return
+        yield from undecided
+        yield steps.again(scene)

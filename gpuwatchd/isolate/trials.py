@@ -1,0 +1,226 @@
+"""Running trials: each in a fresh worker, on idle GPUs, and no further once one has hung."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from gpuwatchd.config.durations import Duration
+from gpuwatchd.diagnosis.silences import reason_to_skip
+from gpuwatchd.engine.assembly import Engine
+from gpuwatchd.isolate.context import Scene, Setup, Step
+from gpuwatchd.isolate.evidence import Evidence, Observation
+from gpuwatchd.isolate.links import with_linked
+from gpuwatchd.isolate.search import next_trials
+from gpuwatchd.model.environment import Environment
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.results import Result
+from gpuwatchd.probing.attempts import AttemptReader
+from gpuwatchd.probing.leases import Turn
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.probing.worker_run import WorkerRun, run_worker
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.worker.operator_trace import last_operator
+
+BESIDE_HOLDER = "another process holds the GPU"
+_SERIALISED = {
+    "CUDA_LAUNCH_BLOCKING": "1",
+    "HIP_LAUNCH_BLOCKING": "1",
+    "AMD_SERIALIZE_KERNEL": "3",
+    "AMD_SERIALIZE_COPY": "3",
+}
+# A trial on the CPU has no turn on any GPU, and libraries take one if they see one.
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+_RESETS = ("gpu_hang", "gpu_lost", "firmware_error")
+# Two isolations may each wait for the other's GPU.
+_WITNESS_PATIENCE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int
+    time: Duration
+
+
+@dataclass(frozen=True)
+class Hang:
+    setup: Setup
+    result: Result
+    what: str
+    # The worker outlived SIGKILL.
+    wedged: bool
+
+
+class Trials:
+    """Used for one failure. With `spare_linked`, the GPUs linked with a trial's must be idle too."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        scene: Scene,
+        plan: RoundPlan,
+        *,
+        spare_linked: bool,
+        on_trial: Callable[[int, Step], None],
+    ) -> None:
+        self.evidence = Evidence(scene)
+        self.workers = 0
+        # Why they ended early, and whether that was because the GPU was wanted.
+        self.stopped: str | None = None
+        self.interrupted = False
+        self.hang: Hang | None = None
+        self._engine = engine
+        self._plan = plan
+        self._spare_linked = spare_linked
+        self._on_trial = on_trial
+        self._began = time.time()
+        self._held = contextlib.ExitStack()
+        self._turn: Turn | None = None
+        self._turn_gpus: set[str] = set()
+
+    def run(self, budget: Budget) -> None:
+        deadline = time.monotonic() + budget.time
+        with self._held:
+            for step in next_trials(self.evidence):
+                if self.workers >= budget.trials:
+                    self.stopped = f"the budget of {budget.trials} trials ran out"
+                elif self.workers and time.monotonic() >= deadline:
+                    self.stopped = f"the budget of {budget.time} ran out"
+                else:
+                    self._try(step)
+                if self.stopped:
+                    return
+
+    def _try(self, step: Step) -> None:
+        setup, scene = step.setup, self.evidence.scene
+        seed = self._plan.seed if scene.failure.seed is None else scene.failure.seed
+        reader = AttemptReader(setup.gpu, _environment_for(step), seed, self._engine.classifier)
+        if excuse := self._excuse(setup):
+            self.stopped = f"the case is {excuse}" if setup == scene.start else None
+            self._skip(step, reader, excuse)
+            return
+        turn = self._turn_on(setup)
+        if isinstance(turn, str):
+            self._give_way(step, reader, turn)
+            return
+        self.workers += 1
+        self._on_trial(self.workers, step)
+        started = time.monotonic()
+        run = run_worker(
+            reader.environment,
+            "probe",
+            self._engine.configuration.settings.probes,
+            turn,
+            gpu=setup.gpu,
+            peers=setup.peers,
+            cases=[setup.case],
+            seed=seed,
+            free_bytes=turn.free_bytes.get(setup.gpu.id),
+        )
+        self._weigh(step, reader, run, turn, time.monotonic() - started)
+
+    def _weigh(self, step: Step, reader: AttemptReader, run: WorkerRun, turn: Turn, seconds: float) -> None:
+        setup = step.setup
+        attempts = reader.attempts(run, [setup.case])
+        result = attempts[0].result if attempts else reader.blank(setup.case)
+        # A job that has just arrived explains a failure, which is then no evidence.
+        interruption = run.interruption or (turn.interruption() if result.failed else None)
+        turn.note_survivors(run.survivors)
+        if what := self._harm(step, run, result):
+            self.hang = Hang(setup, result, what, wedged=bool(run.survivors))
+            self.stopped = f"trial {self.workers} ({step.change}) {what}"
+        elif interruption:
+            self._give_way(step, reader, interruption)
+            return
+        operator = last_operator(run.output) if step.factor == "trace" else None
+        self.evidence.observations.append(Observation(step, result, seconds, operator))
+
+    def _harm(self, step: Step, run: WorkerRun, result: Result) -> str | None:
+        # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
+        self._engine.host.read_kernel_log()
+        if was_reset(
+            self._engine.store, [self.evidence.scene.start.gpu, *self._gpus_of(step.setup)], since=self._began
+        ):
+            return "reset the GPU"
+        if run.survivors:
+            return "left a worker that will not die"
+        # Another environment may be slow to import torch, and the CPU slow in a GPU's shapes.
+        merely_slow = step.factor == "cpu" or (step.factor == "environment" and run.software is None)
+        hung = result.outcome == "timeout" or result.cause == "gpu_hang"
+        return "hung" if hung and not merely_slow else None
+
+    def _excuse(self, setup: Setup) -> str | None:
+        gpu, name, key = setup.gpu, setup.environment.name, setup.case.key
+        ids = {each.id for each in (gpu, *setup.peers)}
+        with self._engine.store.reading() as ledger:
+            if any(
+                each.suspends and each.gpu in ids and each.environment == name and key in each.cases
+                for each in ledger.conditions.values()
+            ):
+                return f"suspended for hanging the GPU, until `gpuwatchd clear --gpu {gpu.id}`"
+        return reason_to_skip(self._engine.configuration.settings.silence, gpu, name, key)
+
+    def _gpus_of(self, setup: Setup) -> list[Gpu]:
+        used = [setup.gpu, *setup.peers]
+        if not self._spare_linked:
+            return used
+        engine = self._engine
+        linked = (each for gpu in used for each in with_linked(gpu, engine.host.gpus, engine.host.sample))
+        return list({gpu.id: gpu for gpu in linked}.values())
+
+    def _turn_on(self, setup: Setup) -> Turn | str:
+        """The turn, or why there is none. It spans trials, because it knows our dying workers."""
+        gpus = self._gpus_of(setup)
+        ids = {gpu.id for gpu in gpus}
+        if self._turn and ids <= self._turn_gpus:
+            return self._turn.interruption() or self._turn
+        if ids & self._turn_gpus:
+            self._release()
+        plan = self._plan
+        if self._turn:
+            plan = dataclasses.replace(plan, patience=min(plan.patience, _WITNESS_PATIENCE_SECONDS))
+        with contextlib.ExitStack() as taking:
+            turn = taking.enter_context(self._engine.turns.take(gpus, plan))
+            if turn.refusal or turn.beside_holder:
+                return turn.refusal or BESIDE_HOLDER
+            self._release()
+            self._held.enter_context(taking.pop_all())
+        self._turn, self._turn_gpus = turn, ids
+        return turn
+
+    def _release(self) -> None:
+        self._held.close()
+        self._turn, self._turn_gpus = None, set()
+
+    def _give_way(self, step: Step, reader: AttemptReader, reason: str) -> None:
+        """A busy witness is passed over. Without the failing GPU there is no going on."""
+        if step.setup.gpu == self.evidence.scene.start.gpu or self._plan.stop.is_set():
+            self.stopped, self.interrupted = f"the GPU had to be left alone ({reason})", True
+        else:
+            self._skip(step, reader, reason)
+
+    def _skip(self, step: Step, reader: AttemptReader, reason: str) -> None:
+        if not self.stopped:
+            result = replace(reader.blank(step.setup.case), message=reason)
+            self.evidence.observations.append(Observation(step, result))
+
+
+def was_reset(store: Store, gpus: Sequence[Gpu], *, since: float) -> bool:
+    cards = {None, *(gpu.pci_address for gpu in gpus)}
+    with store.reading() as ledger:
+        return any(
+            each.source == "kernel"
+            and each.cause in _RESETS
+            and each.gpu in cards
+            and each.last_seen >= since
+            for each in ledger.conditions.values()
+        )
+
+
+def _environment_for(step: Step) -> Environment:
+    environment = step.setup.environment
+    extra = {"trace": _SERIALISED, "cpu": _NO_GPU}.get(step.factor, {})
+    return replace(environment, variables=environment.variables | extra)

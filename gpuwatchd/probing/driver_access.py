@@ -1,0 +1,79 @@
+"""The one door to the drivers, which a maintenance pause closes."""
+
+import threading
+import time
+
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.host.monitor import HostMonitor
+from gpuwatchd.model.activity import Activity
+from gpuwatchd.model.host import HostSample
+from gpuwatchd.probing.preemption import is_quiet, jobs_on
+from gpuwatchd.state.pauses import maintenance_hold
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.locks import driver_lock
+
+# `pause` holds the lock for an instant, to see that nobody else does.
+_LOCK_ATTEMPTS = 20
+_RETRY_SECONDS = 0.02
+
+
+class DriverAccess:
+    def __init__(self, configuration: Configuration, store: Store) -> None:
+        self._settings = settings = configuration.settings
+        self._store = store
+        self._monitor = HostMonitor(configuration.sysroot, settings.telemetry, settings.exclude)
+        self._lock = driver_lock(configuration.state_dir)
+        self._mutex = threading.RLock()
+        # By GPU: since when it has had processes on it that do no work.
+        self._held_idle_since: dict[str, float] = {}
+
+    def sample(self) -> HostSample | None:
+        """None while the host is paused."""
+        with self._mutex:
+            if self.paused() or not self._take_lock() or self.paused():
+                self.close()
+                return None
+            self._monitor.beware_of(self._lock.survivors())
+            sample = self._monitor.sample()
+            self._note_held_idle(sample)
+            return sample
+
+    def activity(self, gpu_id: str) -> Activity:
+        return self._monitor.activity(gpu_id) if self._lock.held and not self.paused() else Activity()
+
+    def held_idle_for(self, gpu_id: str) -> float:
+        now = time.monotonic()
+        return now - self._held_idle_since.get(gpu_id, now)
+
+    def paused(self) -> bool:
+        with self._store.reading() as ledger:
+            return maintenance_hold(ledger.holds.values()) is not None
+
+    def abort(self) -> None:
+        """Cut short a sample that is waiting for a hung GPU."""
+        self._monitor.close()
+
+    def close(self) -> None:
+        with self._mutex:
+            survivors = self._monitor.close()
+            self._held_idle_since = {}
+            if self._lock.held:
+                self._lock.note_survivors(survivors)
+                self._lock.release()
+
+    def _take_lock(self) -> bool:
+        for _ in range(_LOCK_ATTEMPTS):
+            if self._lock.try_acquire(shared=True):
+                return True
+            time.sleep(_RETRY_SECONDS)
+        return False
+
+    def _note_held_idle(self, sample: HostSample) -> None:
+        now, since = time.monotonic(), {}
+        for gpu_id, readings in sample.readings.items():
+            activity = Activity(
+                processes=sample.processes.get(gpu_id), utilization_ratio=readings.utilization_ratio
+            )
+            if jobs_on(activity) and is_quiet(activity, self._settings.probes):
+                since[gpu_id] = self._held_idle_since.get(gpu_id, now)
+        self._held_idle_since = since

@@ -1,0 +1,152 @@
+"""Getting a turn on GPUs: their locks, the look at who uses them, and the lookout for arriving jobs."""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.model.activity import Activity
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.probing import messages
+from gpuwatchd.probing.driver_access import DriverAccess
+from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.probing.preemption import JobLookout, Lookout, jobs_on, reason_to_wait
+from gpuwatchd.process.survivors import Survivor
+from gpuwatchd.state.pauses import describe_hold, hold_on
+from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.locks import Lock, gpu_lock
+
+STOPPING = "gpuwatchd is stopping"
+_RETRY_SECONDS = 0.1
+_PIDS_REMEMBERED = 64
+# Utilisation is an average over the last second or so, which may still show the round before.
+_SETTLE_SECONDS = 1.5
+
+
+class Turn:
+    """The observer of every worker that runs during it."""
+
+    def __init__(self, tag: str, worker_pids: deque[int]) -> None:
+        self.tag = tag
+        # Why no worker may run, or run any longer.
+        self.refusal: str | None = None
+        # An idle process holds a GPU, and the policy allows tiny cases beside it.
+        self.beside_holder = False
+        self.exclusive = False
+        # By GPU: the memory that was free when the turn began.
+        self.free_bytes: dict[str, int | None] = {}
+        self.on_case: Callable[[str], None] | None = None
+        self.locks: list[Lock] = []
+        self.lookouts: list[Lookout] = []
+        self._worker_pids = worker_pids
+
+    def interruption(self) -> str | None:
+        for lookout in self.lookouts:
+            self.refusal = self.refusal or lookout.interruption()
+        return self.refusal
+
+    def heard(self, message: messages.Message) -> None:
+        for lookout in self.lookouts:
+            lookout.heard(message)
+        if isinstance(message, messages.Forked):
+            self._worker_pids.append(message.pid)
+        elif isinstance(message, messages.Started) and self.on_case:
+            self.on_case(message.case)
+
+    def note_survivors(self, survivors: list[Survivor]) -> None:
+        """No other worker starts on these GPUs, in any process, while one of `survivors` lives."""
+        for lock in self.locks:
+            lock.note_survivors(survivors)
+            self.refusal = self.refusal or _stuck_worker(lock)
+
+
+class Turns:
+    def __init__(self, configuration: Configuration, store: Store, driver: DriverAccess) -> None:
+        self._folder = configuration.state_dir
+        self._settings = configuration.settings.probes
+        self._store = store
+        self._driver = driver
+        self._ours: set[str] = set()
+        self._worker_pids: deque[int] = deque(maxlen=_PIDS_REMEMBERED)
+
+    @contextlib.contextmanager
+    def take(self, gpus: Sequence[Gpu], plan: RoundPlan) -> Iterator[Turn]:
+        """A turn on all of `gpus` at once. It has a `refusal` if any of them is not free."""
+        turn = Turn(plan.tag, self._worker_pids)
+        with contextlib.ExitStack() as held:
+            # Always in one order, so that two processes cannot wait for each other.
+            for gpu in sorted(gpus, key=lambda gpu: gpu.id):
+                lock = gpu_lock(self._folder, gpu.id)
+                held.callback(lock.release)
+                turn.refusal = self._acquire(lock, gpu, plan) or self._watch(turn, gpu, plan)
+                if turn.refusal:
+                    break
+                turn.locks.append(lock)
+                self._ours.add(gpu.id)
+                held.callback(self._ours.discard, gpu.id)
+            yield turn
+
+    def is_free(self, gpu: Gpu, *, beside_holders: bool = False) -> bool:
+        return self._obstacle(gpu, self._activity(gpu), beside_holders) is None
+
+    def caused(self, gpus: Sequence[Gpu], pid: int | None) -> bool:
+        """Whether a kernel event on `gpus` is a worker's own doing."""
+        return pid in list(self._worker_pids) or any(gpu.id in self._ours for gpu in gpus)
+
+    def _acquire(self, lock: Lock, gpu: Gpu, plan: RoundPlan) -> str | None:
+        deadline = time.monotonic() + plan.patience
+        while not lock.try_acquire():
+            if reason := self._must_stop(gpu, plan):
+                return reason
+            if time.monotonic() >= deadline:
+                return "another gpuwatchd is probing this GPU"
+            time.sleep(_RETRY_SECONDS)
+        return _stuck_worker(lock) or self._must_stop(gpu, plan)
+
+    def _watch(self, turn: Turn, gpu: Gpu, plan: RoundPlan) -> str | None:
+        """Post a lookout on `gpu`, or say why it is not free."""
+        deadline = time.monotonic() + _SETTLE_SECONDS
+        while reason := self._obstacle(gpu, activity := self._activity(gpu), plan.beside_holders):
+            may_settle = activity.processes is not None and not jobs_on(activity) and not activity.exclusive
+            if not may_settle or time.monotonic() > deadline or plan.stop.wait(_RETRY_SECONDS):
+                return reason
+        must_stop = partial(self._must_stop, gpu, plan)
+        if gpu.vendor == "cpu":
+            turn.lookouts.append(Lookout(plan.tag, must_stop))
+        else:
+            read = partial(self._driver.activity, gpu.id)
+            turn.lookouts.append(JobLookout(plan.tag, must_stop, read_activity=read, at_start=activity))
+        turn.free_bytes[gpu.id] = activity.memory_free_bytes
+        turn.exclusive |= bool(activity.exclusive)
+        turn.beside_holder |= bool(jobs_on(activity))
+        return None
+
+    def _activity(self, gpu: Gpu) -> Activity:
+        return Activity() if gpu.vendor == "cpu" else self._driver.activity(gpu.id)
+
+    def _obstacle(self, gpu: Gpu, activity: Activity, beside_holders: bool) -> str | None:
+        if reason := self._held(gpu):
+            return reason
+        if gpu.vendor == "cpu":
+            return None
+        if gpu.state not in ("ready", "suspended"):
+            return gpu.state_reason or gpu.state
+        if gpu.selector is None:
+            return "the driver offers no way to pin a worker to this GPU"
+        long_idle = beside_holders and self._driver.held_idle_for(gpu.id) >= self._settings.held_idle_after
+        return reason_to_wait(activity, self._settings, held_idle=self._settings.when_held_idle and long_idle)
+
+    def _must_stop(self, gpu: Gpu, plan: RoundPlan) -> str | None:
+        return STOPPING if plan.stop.is_set() else self._held(gpu)
+
+    def _held(self, gpu: Gpu) -> str | None:
+        with self._store.reading() as ledger:
+            hold = hold_on(ledger.holds.values(), gpu)
+        return describe_hold(hold) if hold else None
+
+
+def _stuck_worker(lock: Lock) -> str | None:
+    survivors = lock.survivors()
+    return f"an earlier worker, process {survivors[0].pid}, will not die" if survivors else None

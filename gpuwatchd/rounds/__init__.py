@@ -1,1 +1,0 @@
-"""Gather, judge, record: the one path that the commands and the daemon share."""

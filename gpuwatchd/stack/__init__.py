@@ -1,0 +1,1 @@
+"""The stack checks: `readers` and `worker.stack` read drivers and environments, and `checks` judges them."""

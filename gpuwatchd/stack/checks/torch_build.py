@@ -1,0 +1,62 @@
+"""Whether torch is built for the machine's vendor, and which build would be."""
+
+from collections.abc import Iterator, Sequence
+from shlex import quote
+
+from gpuwatchd.host.vendors import all_vendors, vendor_named
+from gpuwatchd.model.findings import Finding
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.cuda_driver import driver_cuda
+from gpuwatchd.stack.checks.versions import numbers
+
+_INDEXES = "https://download.pytorch.org/whl"
+# Each wheel index by its CUDA, with the oldest and newest compute capability that its torch covers.
+_CUDA_WHEELS = {(12, 8): (75, 121), (12, 6): (50, 90), (11, 8): (37, 90)}
+_NEEDS_ROCM_7 = ("gfx950", "gfx1150", "gfx1151")
+
+
+def build_findings(scene: Scene) -> Iterator[Finding]:
+    software = scene.software
+    build = "CPU-only" if software.vendor == "cpu" else vendor_named(software.vendor).torch.name
+    for vendor in all_vendors():
+        gpus = [gpu for gpu in scene.gpus if gpu.vendor == vendor.name != software.vendor]
+        if not gpus:
+            continue
+        # No torch drives two vendors' GPUs, so on a mixed machine nothing is broken.
+        mixed = bool(scene.driven_gpus)
+        yield from scene.report(
+            "wrong_torch_build",
+            "notice" if mixed else "warning",
+            f"torch {software.torch} is a {build} build and cannot use {vendor.name.upper()} GPUs",
+            subject=vendor.name,
+            gpus=gpus,
+            evidence=[f"{software.executable} imports torch {software.torch} ({software.runtime})"],
+            advice=f"To use them too, add an environment with a {vendor.torch.name} build."
+            if mixed
+            else f"Install a {vendor.torch.name} build: {install_command(scene, gpus)}.",
+        )
+
+
+def install_command(scene: Scene, gpus: Sequence[Gpu]) -> str:
+    """How to get a torch for `gpus`, which are all of one vendor."""
+    arches = [arch for gpu in gpus if (arch := scene.arch_of(gpu))]
+    if gpus[0].vendor == "amd":
+        index = "rocm7.0" if set(arches).intersection(_NEEDS_ROCM_7) else "rocm6.4"
+    elif gpus[0].vendor == "nvidia":
+        index = _cuda_index(arches, driver_cuda(scene))
+    else:
+        return f"see {gpus[0].vendor.upper()}'s instructions for installing torch"
+    python = quote(scene.software.executable)
+    return f"`{python} -m pip install --force-reinstall torch --index-url {_INDEXES}/{index}`"
+
+
+def _cuda_index(arches: Sequence[str], offered: tuple[int, ...]) -> str:
+    capabilities = [number for arch in arches for number in numbers(arch.removeprefix("sm_"))]
+    fitting = [
+        cuda
+        for cuda, (oldest, newest) in _CUDA_WHEELS.items()
+        if all(oldest <= capability <= newest for capability in capabilities)
+    ] or [max(_CUDA_WHEELS)]
+    major, minor = next((cuda for cuda in fitting if not offered or cuda[0] <= offered[0]), fitting[-1])
+    return f"cu{major}{minor}"

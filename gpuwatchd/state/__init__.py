@@ -1,0 +1,1 @@
+"""What gpuwatchd remembers of a machine."""

@@ -1,0 +1,62 @@
+"""Keeping stored ages and deadlines true when the wall clock is stepped."""
+
+import logging
+import time
+from functools import cache
+
+from msgspec import Struct
+
+from gpuwatchd.host.machine import boot_id
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.timestamps import shifted
+from gpuwatchd.state.cursors import TIMED_TYPES, read_bookmark, write_bookmark
+from gpuwatchd.state.storage.schema import RECORD_TABLES
+
+logger = logging.getLogger(__name__)
+
+# NTP's gradual corrections move both clocks alike, so only a step parts them.
+_SMALLEST_STEP_SECONDS = 2.0
+_READ_TOGETHER_SECONDS = 0.1
+
+
+class _Setting(Struct, frozen=True):
+    boot_id: str | None
+    # When the wall clock says that the machine booted.
+    booted: float
+
+
+def follow_clock(ledger: Ledger) -> float:
+    """Return the time. If the clock was stepped since any process last looked, step the ledger with it."""
+    now, booted = _read_clocks()
+    last = read_bookmark(ledger, "clock", _Setting)
+    if last and last.boot_id == _this_boot():
+        step = booted - last.booted
+        if abs(step) < _SMALLEST_STEP_SECONDS:
+            return now
+        logger.warning("the clock was stepped by %+.0f s; stored ages and deadlines follow it", step)
+        shift_times(ledger, step, now)
+    write_bookmark(ledger, "clock", _Setting(_this_boot(), booted))
+    return now
+
+
+def _read_clocks() -> tuple[float, float]:
+    while True:
+        uptime, now = time.clock_gettime(time.CLOCK_BOOTTIME), time.time()
+        # A process that was held up between the two would take that for a step.
+        if time.clock_gettime(time.CLOCK_BOOTTIME) - uptime < _READ_TOGETHER_SECONDS:
+            return now, now - uptime
+
+
+@cache
+def _this_boot() -> str | None:
+    return boot_id("")
+
+
+def shift_times(ledger: Ledger, step: float, now: float) -> None:
+    """Move every stored Timestamp and Deadline by `step` seconds."""
+    for name, kind in RECORD_TABLES.items():
+        table = getattr(ledger, name)
+        table.update({key: shifted(record, kind, step, now) for key, record in table.items()})
+    for reader, kind in TIMED_TYPES.items():
+        if position := read_bookmark(ledger, reader, kind):
+            write_bookmark(ledger, reader, shifted(position, kind, step, now))

@@ -1,0 +1,1 @@
+"""Raising, renewing and clearing conditions."""

@@ -1,0 +1,134 @@
+"""Raising and clearing conditions, with their history."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from gpuwatchd.diagnosis.causes import catalogue
+from gpuwatchd.diagnosis.worker_failures import plain
+from gpuwatchd.model.findings import Finding, Source
+from gpuwatchd.model.records import Condition, Event, EventKind, condition_key
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.clock import follow_clock
+from gpuwatchd.state.storage.database import Store
+
+
+@dataclass(frozen=True)
+class Book:
+    """The ledger, open at one moment of one boot."""
+
+    ledger: Ledger
+    now: float
+    boot_id: str | None
+
+    def conditions(self, source: Source | None = None) -> list[Condition]:
+        return [each for each in self.ledger.conditions.values() if source in (None, each.source)]
+
+    def hold(self, found: Finding, source: Source, **details: Any) -> bool:
+        """Make `found` a condition, or renew the one that it is. Return whether it is new."""
+        key = condition_key(found, source)
+        current = self.ledger.conditions.get(key)
+        # A verdict of `isolate` stands for as long as the stack that it was reached on.
+        if (
+            current
+            and current.isolation
+            and "isolation" not in details
+            and details.get("stack") == current.stack
+        ):
+            details["isolation"] = current.isolation
+        details.setdefault("cleared_by", catalogue()[found.cause].cleared_by)
+        condition = Condition(
+            **asdict(plain(found)),
+            **details,
+            source=source,
+            since=current.since if current else self.now,
+            last_seen=self.now,
+            boot_id=self.boot_id,
+            repeat=bool(current and current.repeat) or self._was_there_before_reboot(found),
+        )
+        self.ledger.conditions[key] = condition
+        changed = current is None or (current.blame, current.severity) != (found.blame, found.severity)
+        if changed or (current and condition.repeat and not current.repeat):
+            self.note("raised", found, source, repeat=condition.repeat)
+        return current is None
+
+    def clear(self, condition: Condition, reason: str, by: str | None = None) -> None:
+        del self.ledger.conditions[condition.key]
+        if condition.severity != "notice":
+            self.ledger.past_conditions[condition.key] = condition
+        self.note("cleared", condition, condition.source, reason=reason, by=by)
+
+    def settle(
+        self, source: Source, findings: Iterable[Finding], assessed: Callable[[Condition], bool]
+    ) -> None:
+        """Hold `findings`. The source's other conditions had a good reading if they were `assessed`."""
+        found_keys = set()
+        for found in findings:
+            found_keys.add(condition_key(found, source))
+            if (
+                self.hold(found, source, cleared_by=_clearing_by_reading(found, source))
+                and found.severity != "notice"
+            ):
+                self.count_failure(found, source)
+        for condition in self.conditions(source):
+            if condition.key not in found_keys and assessed(condition):
+                self._note_good_reading(condition)
+
+    def _note_good_reading(self, condition: Condition) -> None:
+        if "reading" in condition.cleared_by:
+            self.clear(condition, "a good reading")
+        elif "reset_then_probe" in condition.cleared_by:
+            # Its counter has started again, which is the reset that the other sources wait for too.
+            for each in self.conditions():
+                if (each.gpu, each.cause) == (condition.gpu, condition.cause):
+                    self.note_reset(each)
+
+    def note_reset(self, condition: Condition) -> None:
+        if "reset_then_probe" in condition.cleared_by:
+            self.ledger.conditions[condition.key] = replace(condition, cleared_by=("probe",))
+
+    def count_failure(self, found: Finding, source: Source, amount: int = 1) -> None:
+        self.ledger.count(
+            "failures", amount, gpu=found.gpu or "", cause=found.cause, blame=found.blame, source=source
+        )
+
+    def note(self, kind: EventKind, found: Finding, source: Source, **details: Any) -> None:
+        event = Event(
+            time=self.now,
+            kind=kind,
+            gpu=found.gpu,
+            cause=found.cause,
+            source=source,
+            finding=plain(found),
+            **details,
+        )
+        self.ledger.new_events.append(event)
+
+    def _was_there_before_reboot(self, found: Finding) -> bool:
+        if found.severity == "notice":
+            return False
+        earlier = (*self.ledger.past_conditions.values(), *self.ledger.conditions.values())
+        return any(
+            (each.gpu, each.environment, each.cause) == (found.gpu, found.environment, found.cause)
+            and each.boot_id != self.boot_id
+            for each in earlier
+        )
+
+
+@contextlib.contextmanager
+def open_book(store: Store, boot_id: str | None) -> Iterator[Book]:
+    with store.changing() as ledger:
+        yield Book(ledger, follow_clock(ledger), boot_id)
+
+
+def _clearing_by_reading(found: Finding, source: Source) -> tuple[str, ...]:
+    """What a reading raised, a reading ends, unless its cause asks for the proof of a probe."""
+    needs_proof = source != "stack" and found.cause in (
+        "driver_init_failed",
+        "ecc_uncorrectable",
+        "firmware_error",
+    )
+    return catalogue()[found.cause].cleared_by if needs_proof else ("reading",)

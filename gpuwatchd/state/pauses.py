@@ -1,0 +1,84 @@
+"""Pauses: named holds on one GPU or on the whole host."""
+
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from gpuwatchd.host.jobs import process_start, slurm_job_exists
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.records import Event, Hold
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.storage.locks import driver_lock, every_gpu_lock, gpu_lock, inspection_lock
+
+# A prolog pauses before its job has any process.
+_JOB_START_SECONDS = 60
+_RETRY_SECONDS = 0.02
+
+
+def hold_on(holds: Iterable[Hold], gpu: Gpu) -> Hold | None:
+    return next((hold for hold in holds if hold.gpu in (None, gpu.id, gpu.parent)), None)
+
+
+def maintenance_hold(holds: Iterable[Hold], gpu: Gpu | None = None) -> Hold | None:
+    """An operator's hold on the host or on `gpu`, under which a driver may be unloaded."""
+    places = (None, gpu.id, gpu.parent) if gpu else (None,)
+    return next((hold for hold in holds if not hold.for_job and hold.gpu in places), None)
+
+
+def describe_hold(hold: Hold) -> str:
+    return f"paused by {hold.by} as {hold.name!r}" + (f": {hold.reason}" if hold.reason else "")
+
+
+def place_hold(ledger: Ledger, hold: Hold) -> None:
+    ledger.holds[hold.key] = hold
+    ledger.new_events.append(
+        Event(time=hold.since, kind="paused", gpu=hold.gpu, by=hold.by, reason=describe_hold(hold))
+    )
+
+
+def release_hold(book: Book, hold: Hold, why: str, by: str | None = None) -> None:
+    del book.ledger.holds[hold.key]
+    event = Event(time=book.now, kind="resumed", gpu=hold.gpu, by=by, reason=f"{hold.name!r} {why}")
+    book.ledger.new_events.append(event)
+
+
+def expire_holds(book: Book, sysroot: Path) -> None:
+    for hold in list(book.ledger.holds.values()):
+        if hold.until is not None and hold.until <= book.now:
+            release_hold(book, hold, "ran out")
+        elif hold.for_job and (hold.boot_id != book.boot_id or not _job_lives(hold, book.now, sysroot)):
+            release_hold(book, hold, "ended with its job")
+
+
+def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:
+    if hold.pid is not None:
+        return process_start(hold.pid) == hold.pid_started
+    return now - hold.since < _JOB_START_SECONDS or slurm_job_exists(sysroot, hold.slurm_job or "")
+
+
+def wait_until_let_go(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
+    """Return once no worker is on `gpus`, or on any for None, and with `driver` once that is closed too.
+
+    The hold must be stored first: whoever takes one of these locks looks for holds afterwards.
+    """
+    deadline = time.monotonic() + timeout
+    locks = every_gpu_lock(folder) if gpus is None else [gpu_lock(folder, gpu) for gpu in gpus]
+    for lock in [*locks, inspection_lock(folder), *([driver_lock(folder)] if driver else [])]:
+        while True:
+            acquired = lock.try_acquire()
+            survivors = lock.survivors() if acquired else []
+            lock.release()
+            if acquired and not survivors:
+                break
+            if time.monotonic() > deadline:
+                who = (
+                    f"process {survivors[0].pid} is stuck in the driver"
+                    if survivors
+                    else "gpuwatchd has not let go"
+                )
+                raise UsageError(
+                    f"the pause is in place, but {who} after {timeout:g}s; do not unload the driver yet"
+                )
+            time.sleep(_RETRY_SECONDS)

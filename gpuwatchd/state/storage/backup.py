@@ -1,0 +1,90 @@
+"""A second copy of what must not be forgotten, for when the database cannot be read or has fallen behind."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gpuwatchd.model.records import Bookmark
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.storage.connection import Tables
+from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_visiting, write_atomically
+from gpuwatchd.state.storage.schema import RECORD_TABLES
+
+# The bookmark that counts the copies made. The database has each number before the copy does.
+GENERATION = "spare"
+# Probe records are large, and the next round renews them.
+_TABLES = [table for table in RECORD_TABLES if table != "probes"]
+_COUNTERS_SECONDS = 600
+
+
+class _File(Struct):
+    written: float
+    tables: dict[str, list[msgspec.Raw]]
+
+
+def generation(bookmarks: dict[str, Bookmark]) -> int:
+    position = bookmarks[GENERATION].position if GENERATION in bookmarks else ""
+    return int(position) if position.isdecimal() else 0
+
+
+class Spare:
+    """Written at once when a condition, hold or GPU comes or goes, and every ten minutes for the counters."""
+
+    def __init__(self, database: Path) -> None:
+        self._path = database.with_suffix(".spare")
+        self._essence: object = _essence(Ledger())
+        self._written = time.time()
+
+    def read(self) -> Tables | None:
+        self._essence = _essence(Ledger())
+        try:
+            file = msgspec.json.decode(self._path.read_bytes(), type=_File)
+            records = {
+                table: [msgspec.json.decode(body, type=RECORD_TABLES[table]) for body in bodies]
+                for table, bodies in file.tables.items()
+                if table in _TABLES
+            }
+        except (OSError, ValueError, msgspec.DecodeError):
+            return None
+        tables: Tables = {table: {each.key: each for each in records.get(table, ())} for table in _TABLES}
+        self._essence, self._written = _essence(Ledger(**tables)), file.written  # type: ignore[arg-type]
+        return tables
+
+    def is_due(self, ledger: Ledger) -> bool:
+        return _essence(ledger) != self._essence or abs(time.time() - self._written) > _COUNTERS_SECONDS
+
+    def announce(self, ledger: Ledger) -> None:
+        number = generation(ledger.bookmarks) + 1
+        ledger.bookmarks[GENERATION] = Bookmark(reader=GENERATION, position=str(number))
+
+    def write(self, ledger: Ledger) -> None:
+        """Only during a write turn, after the commit of what `announce` changed."""
+        now, path = time.time(), self._path
+        tables = {table: list(getattr(ledger, table).values()) for table in _TABLES}
+        try:
+            write_atomically(
+                path,
+                msgspec.json.encode({"written": now, "tables": tables}),
+                replace=True,
+                like_folder=is_root_visiting(path.parent),
+                mode=STATE_FILE_MODE,
+                draft=f"{path.name}-draft",
+            )
+        except OSError:
+            # An outdated copy could bring back a condition that has been cleared.
+            with contextlib.suppress(OSError):
+                path.unlink()
+            self._essence = None
+        else:
+            self._essence, self._written = _essence(ledger), now
+
+
+def _essence(ledger: Ledger) -> object:
+    conditions = {
+        key: (each.severity, each.blame, each.cleared_by, each.suspends)
+        for key, each in ledger.conditions.items()
+    }
+    return conditions, dict(ledger.holds), {key: known.gpu.uuid for key, known in ledger.gpus.items()}

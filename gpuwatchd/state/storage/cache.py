@@ -1,0 +1,80 @@
+"""This process's copy of the stored records, merged with what other processes store meanwhile."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from gpuwatchd.model.records import Tally
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.storage.backup import GENERATION
+from gpuwatchd.state.storage.connection import FileIdentity, Tables
+from gpuwatchd.state.storage.schema import RECORD_TABLES
+
+Records = dict[str, Any]
+
+
+class Cache:
+    """The records in memory, and what they were when last read or saved. It does no I/O and takes no lock."""
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
+        self.saved: Tables = {table: {} for table in RECORD_TABLES}
+        # Of the file that `saved` was read from.
+        self.source: FileIdentity | None = None
+        # Set when that file is known to be gone. Identities alone cannot tell, since an inode may be reused.
+        self.source_was_replaced = False
+        # Counts the merges.
+        self.revision = 0
+
+    def tables(self) -> Tables:
+        return {table: dict(getattr(self.ledger, table)) for table in RECORD_TABLES}
+
+    def copy(self) -> Ledger:
+        return Ledger(**self.tables(), new_events=list(self.ledger.new_events))
+
+    def unsaved(self, table: str) -> tuple[Records, set[str]]:
+        """The table's records that have changed, and its keys that have gone."""
+        return _changes(self.saved[table], getattr(self.ledger, table))
+
+    def mark_saved(self) -> None:
+        self.ledger.new_events.clear()
+        self.saved = self.tables()
+
+    def merge(self, stored: Tables, source: FileIdentity | None) -> None:
+        """Take in what a file holds now, keeping whatever of ours is still unsaved."""
+        rebuilt = self.source_was_replaced or self.source not in (None, source)
+        for table, records in stored.items():
+            ours = getattr(self.ledger, table)
+            setattr(self.ledger, table, _merged(table, self.saved[table], ours, records, rebuilt=rebuilt))
+        self.saved, self.source, self.source_was_replaced = stored, source, False
+        self.revision += 1
+
+
+def _changes(saved: Records, ours: Records) -> tuple[Records, set[str]]:
+    changed = {key: record for key, record in ours.items() if saved.get(key) != record}
+    return changed, saved.keys() - ours.keys()
+
+
+def _merged(table: str, saved: Records, ours: Records, stored: Records, *, rebuilt: bool) -> Records:
+    """`saved` is what `ours` started from. A file that was `rebuilt` since may have less than that."""
+    changed, removed = _changes(saved, ours)
+    if rebuilt and table in ("tallies", "bookmarks"):
+        changed = dict(ours)
+    elif rebuilt and table == "probes":
+        changed |= {key: record for key, record in ours.items() if key not in stored}
+    if table == "bookmarks" and GENERATION in stored:
+        changed.pop(GENERATION, None)
+    if table == "tallies":
+        changed = {key: _both_counts(saved.get(key), each, stored.get(key)) for key, each in changed.items()}
+    return {key: stored[key] for key in stored if key not in removed} | changed
+
+
+def follows_a_log(tally: Tally) -> bool:
+    """Such a count goes with a reader's bookmark: two processes would have counted the same lines."""
+    return tally.metric == "kernel_records_lost" or tally.labels.get("source") in ("kernel", "job")
+
+
+def _both_counts(saved: Tally | None, ours: Tally, stored: Tally | None) -> Tally:
+    if stored is None or follows_a_log(ours):
+        return ours
+    return replace(ours, value=ours.value + max(0, stored.value - (saved.value if saved else 0)))

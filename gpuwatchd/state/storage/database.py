@@ -1,0 +1,153 @@
+"""Transactions on the ledger and its history, which the daemon and the commands share through SQLite."""
+
+import contextlib
+import errno
+import os
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuwatchd.config.settings import HistorySettings
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.model.records import Event
+from gpuwatchd.model.state import Ledger
+from gpuwatchd.state.storage.backup import Spare
+from gpuwatchd.state.storage.cache import Cache
+from gpuwatchd.state.storage.connection import FAILURES, check_pages, peek, size_of, write_records, write_turn
+from gpuwatchd.state.storage.database_file import DatabaseFile
+from gpuwatchd.state.storage.disk import is_disk_trouble, require_state_folder
+from gpuwatchd.state.storage.history import EventFilter, append_events, prune_events, select_events
+from gpuwatchd.state.storage.schema import RECORD_TABLES
+
+DATABASE_NAME = "state.db"
+_MAX_UNSAVED_EVENTS = 1000
+
+
+class Store:
+    """Thread-safe access to the stored records and the history.
+
+    If a write fails, the records go on in memory, `error` says why, and the next write retries.
+    """
+
+    def __init__(self, folder: Path, history: HistorySettings) -> None:
+        require_state_folder(folder)
+        self.history = history
+        self._path = path = folder / DATABASE_NAME
+        self._cache, self._spare = Cache(), Spare(path)
+        self._file = DatabaseFile(path, self._cache, self._spare)
+        self._lock = threading.RLock()
+        self._examined: object = None
+        self._in_transaction = False
+        try:
+            if path.exists() and not os.access(path, os.R_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+            with write_turn(path):
+                self._file.rebuilding_if_damaged(self._file.attach)
+        except FAILURES as error:
+            if isinstance(error, OSError) and error.errno and not is_disk_trouble(error):
+                raise UsageError(
+                    f"cannot open the database {path}: {error}; correct that, or move the file aside"
+                ) from None
+            self._file.note(error)
+            self._file.read_without_writing()
+
+    @property
+    def error(self) -> str | None:
+        return self._file.error
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Ledger]:
+        with self._lock:
+            if not self._in_transaction and not self._file.follow_others():
+                self._recover()
+            yield self._cache.ledger
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Ledger]:
+        """One transaction: all of its changes and events are stored, or none."""
+        file, cache = self._file, self._cache
+        with self._lock, contextlib.ExitStack() as held:
+            held.callback(self._end_transaction)
+            self._in_transaction = True
+            began = file.succeeds(lambda: held.enter_context(write_turn(self._path)))
+            began = began and file.succeeds(lambda: file.rebuilding_if_damaged(file.begin))
+            before = cache.copy()
+            try:
+                yield cache.ledger
+            except BaseException:
+                cache.ledger = before
+                raise
+            if began and file.succeeds(lambda: file.rebuilding_if_damaged(self._save)):
+                file.error = None
+            del cache.ledger.new_events[:-_MAX_UNSAVED_EVENTS]
+
+    @property
+    def revision(self) -> int:
+        """Changes when another process writes."""
+        with self.reading():
+            return self._cache.revision
+
+    def raise_if_unsaved(self) -> None:
+        if self.error:
+            raise UsageError(self.error)
+
+    def examine(self) -> None:
+        """Look for damage where no query has been, if the file has changed since the last look."""
+        with self.reading(), contextlib.suppress(OSError):
+            details, connection = self._path.stat(), self._file.connection
+            seen = (details.st_ino, details.st_size, details.st_mtime_ns)
+            if connection and seen != self._examined:
+                self._examined = seen
+                if not self._file.succeeds(lambda: check_pages(connection)):
+                    self._recover()
+
+    def events(self, wanted: EventFilter) -> list[Event]:
+        with self.reading():
+            try:
+                return self._select(wanted)
+            except FAILURES as error:
+                self._file.note(error)
+                self._recover()
+            try:
+                return self._select(wanted)
+            except FAILURES as error:
+                raise UsageError(self.error or f"cannot read {self._path}: {error}") from None
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _select(self, wanted: EventFilter) -> list[Event]:
+        if self._file.connection:
+            return select_events(self._file.connection, wanted)
+        if self._cache.source is None and not size_of(self._path):
+            # Nothing was ever written, so there is no history and no damage.
+            return []
+        with peek(self._path) as connection:
+            return select_events(connection, wanted)
+
+    def _recover(self) -> None:
+        """An empty transaction reconnects, and rebuilds the file if it must."""
+        if not self._in_transaction:
+            with self.changing():
+                pass
+
+    def _save(self) -> None:
+        connection, ledger = self._file.begin(), self._cache.ledger
+        if copy := self._spare.is_due(ledger):
+            self._spare.announce(ledger)
+        changes = connection.total_changes
+        for table in RECORD_TABLES:
+            write_records(connection, table, *self._cache.unsaved(table))
+        append_events(connection, ledger.new_events)
+        if connection.total_changes != changes:
+            prune_events(connection, self.history, time.time())
+        connection.commit()
+        self._cache.mark_saved()
+        if copy:
+            self._spare.write(ledger)
+
+    def _end_transaction(self) -> None:
+        self._in_transaction = False
+        self._file.roll_back()

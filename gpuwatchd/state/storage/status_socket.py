@@ -1,0 +1,85 @@
+"""The Unix socket in the state folder on which a running daemon hands out its status."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuwatchd.config.locations import STATUS_SOCKET, status_socket_path
+from gpuwatchd.model.errors import UsageError
+from gpuwatchd.state.storage.disk import is_disk_trouble
+
+_ANSWER_SECONDS = 5
+
+
+def _fileless_address(folder: Path) -> str:
+    """In Linux's abstract namespace, for when the disk cannot take the socket's file."""
+    details = folder.stat()
+    return f"\0gpuwatchd-status-{details.st_dev}-{details.st_ino}"
+
+
+def _bind(listener: socket.socket, folder: Path) -> None:
+    # Open to all: it tells no more than /api/v1/status does, and takes no commands.
+    # Not by chmod, which would follow a link that the folder's owner swapped in.
+    umask = os.umask(0o111)
+    try:
+        (folder / STATUS_SOCKET).unlink(missing_ok=True)
+        with status_socket_path(folder) as path:
+            listener.bind(path)
+    except OSError as error:
+        if not is_disk_trouble(error):
+            raise
+        listener.bind(_fileless_address(folder))
+    finally:
+        os.umask(umask)
+
+
+def _connect(client: socket.socket, folder: Path) -> None:
+    try:
+        with status_socket_path(folder) as path:
+            client.connect(path)
+    except (FileNotFoundError, ConnectionRefusedError):
+        client.connect(_fileless_address(folder))
+        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+        # Any user can take such an address.
+        if struct.unpack("iII", credentials)[1] not in (0, os.geteuid(), folder.stat().st_uid):
+            raise
+
+
+@contextlib.contextmanager
+def status_listener(folder: Path) -> Iterator[socket.socket]:
+    """Only for the holder of the daemon lock, because it replaces whatever socket is there."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            _bind(listener, folder)
+        except OSError as error:
+            raise UsageError(
+                f"cannot create {folder / STATUS_SOCKET}: {error.strerror}; pass another --state-dir"
+            ) from None
+        listener.listen()
+        try:
+            yield listener
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / STATUS_SOCKET).unlink()
+
+
+def fetch_status(folder: Path) -> bytes:
+    try:
+        with socket.socket(socket.AF_UNIX) as client:
+            client.settimeout(_ANSWER_SECONDS)
+            _connect(client, folder)
+            return b"".join(iter(lambda: client.recv(1 << 16), b""))
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise UsageError(
+            f"no daemon is running with the state folder {folder}; start `gpuwatchd run`, "
+            "pass its --state-dir, or use `gpuwatchd check`"
+        ) from None
+    except (TimeoutError, BlockingIOError):
+        raise UsageError(f"the daemon with the state folder {folder} does not answer; restart it") from None
+    except OSError as error:
+        raise UsageError(
+            f"cannot reach the daemon through {folder}: {error.strerror}; check --state-dir"
+        ) from None

@@ -1,0 +1,1 @@
+"""The daemon's own measurements, and its comparisons after a change of stack."""
