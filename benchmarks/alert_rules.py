@@ -14,8 +14,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from tests.e2e.prometheus_stack import Prometheus
-from tests.lab import Lab
-from tests.monitoring.hosts import NVIDIA, upgraded_nvidia_host
+from tests.support.lab import Lab
+from tests.support.monitored_hosts import NVIDIA, upgraded_nvidia_host
 
 HOSTS, GPUS_PER_HOST = 250, 8
 FAULTY_EVERY = 10

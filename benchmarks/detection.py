@@ -22,7 +22,7 @@ from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.formats import FORMATS
 from gpuwatchd.worker.probes.gemm_formats import products_in
 from gpuwatchd.worker.session import run_case
-from tests.doubles import silicon
+from tests.support.doubles import silicon
 
 Plant = Callable[[], silicon.Fault]
 _BASELINES = (simple_checks.allclose_objects, simple_checks.repeats_object)

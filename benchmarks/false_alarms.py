@@ -16,7 +16,7 @@ from gpuwatchd.worker.session import run_case
 
 
 def become_stand_in(modes: "list[str]") -> None:
-    sys.path.insert(0, str(Path(__file__).parent.parent / "tests/doubles/interpreter"))
+    sys.path.insert(0, str(Path(__file__).parent.parent / "tests/support/doubles/interpreter"))
     import stand_in_gpu
 
     gpu = {"vendor": "nvidia", "mask": "", "properties": {"name": "Stand-in"}, "modes": modes}

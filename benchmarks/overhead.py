@@ -16,8 +16,8 @@ import gpuwatchd
 from benchmarks.side_by_side import contenders, costs
 from benchmarks.side_by_side.contenders import Contender
 from gpuwatchd.config.telemetry import TelemetrySettings
-from tests.lab import GPUWATCHD
-from tests.overhead.host import SteadyHost
+from tests.support.lab import GPUWATCHD
+from tests.support.steady_host import SteadyHost
 
 VENDORS = ("amd", "nvidia")
 FEW = 8

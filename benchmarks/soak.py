@@ -19,9 +19,9 @@ import psutil
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.records import Event
 from gpuwatchd.state.storage.database import Store
-from tests.doubles import nvml
-from tests.faults.rig import USERS_FAULT, kernel_failures, passes, quick_level_lab
-from tests.lab import Lab, causes, eventually
+from tests.support.doubles import nvml
+from tests.support.faults import USERS_FAULT, kernel_failures, passes, quick_level_lab
+from tests.support.lab import Lab, causes, eventually
 
 HISTORY_MIB = 1
 # Free pages are reused, not returned, and the write-ahead log is emptied at 4 MiB.

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.lab import Lab, eventually
+from tests.support.lab import Lab, eventually
 
 TRIALS = 5
 PROMISED_SECONDS = 1.0

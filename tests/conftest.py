@@ -2,12 +2,12 @@ import contextlib
 
 import pytest
 
-pytest.register_assert_rewrite("tests.lab")
+pytest.register_assert_rewrite("tests.support.lab")
 
-from tests.faults.rig import quick_level_lab  # noqa: E402
-from tests.lab import Lab  # noqa: E402
+from tests.support.faults import quick_level_lab  # noqa: E402
+from tests.support.lab import Lab  # noqa: E402
 
-pytest_plugins = ["tests.line_coverage"]
+pytest_plugins = ["tests.support.line_coverage"]
 
 
 @pytest.fixture

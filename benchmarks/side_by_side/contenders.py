@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from tests.lab import REPOSITORY, Daemon, eventually
-from tests.overhead.host import SteadyHost
+from tests.support.lab import REPOSITORY, Daemon, eventually
+from tests.support.steady_host import SteadyHost
 
 NODE_EXPORTER = shutil.which("prometheus-node-exporter")
 NVITOP_EXPORTER = shutil.which(REPOSITORY / ".peers/nvitop-exporter/bin/nvitop-exporter")

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 # At INFO it writes two lines for each run of a job.
 logging.getLogger("apscheduler").setLevel(logging.WARNING)
 
-# The same as for stored times, which `rounds.clock` moves.
+# The same as for stored times, which `state.clock` moves.
 _SMALLEST_STEP_SECONDS = 2.0
 # A machine that has just come up has enough to do.
 _FIRST_FULL_RUN_SECONDS = 600

@@ -12,8 +12,8 @@ import sys
 
 import torch
 
-from .inspection.build import built_architectures
-from .inspection.libraries import loaded_files
+from .stack.build import built_architectures
+from .stack.libraries import loaded_files
 
 _PACKAGE = re.compile(
     r"((?:nvidia|cuda|rocm|amd|mkl|intel|onednn|pytorch_triton)\w*|triton\w*|numpy|accelerate|xformers"

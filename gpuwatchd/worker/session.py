@@ -54,7 +54,7 @@ def _start(request: dict[str, Any], channel: Channel) -> Device | None:
 
     channel.send("facts", facts=software_facts(request["vendors"]))
     if request["options"] is not None:
-        from .inspection import inspect
+        from .stack import inspect
 
         channel.send("inspected", facts=inspect(request["options"], request["vendors"]))
     if request["task"] == "inspect":

@@ -22,8 +22,9 @@ TOOLS = ("pytest", "pip")
 ACCEPTANCE = (
     "tests/__init__.py",
     "tests/gpu/*.py",
-    "tests/doubles/__init__.py",
-    "tests/doubles/silicon.py",
+    "tests/support/__init__.py",
+    "tests/support/doubles/__init__.py",
+    "tests/support/doubles/silicon.py",
     "benchmarks/detection.py",
     "benchmarks/gemm_throughput.py",
     "benchmarks/side_by_side/__init__.py",

@@ -8,7 +8,7 @@ from pathlib import Path
 import trustme
 
 from tests.e2e.chart import TOOLS
-from tests.lab import eventually
+from tests.support.lab import eventually
 
 _ETCD, _ETCD_PEER, _PORT = "http://127.0.0.1:12379", "http://127.0.0.1:12380", 16443
 

@@ -5,7 +5,7 @@ import subprocess
 
 import yaml
 
-from tests.lab import REPOSITORY
+from tests.support.lab import REPOSITORY
 
 TOOLS = REPOSITORY / ".e2e/kubernetes/bin"
 CHART = REPOSITORY / "deploy/helm/gpuwatchd"

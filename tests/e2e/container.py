@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.lab import REPOSITORY, eventually
+from tests.support.lab import REPOSITORY, eventually
 
 TOOLS = REPOSITORY / ".e2e/systemd"
 CLONE = "/root/gpuwatchd"
@@ -66,7 +66,7 @@ class Container:
         layers = f"lowerdir={TOOLS / 'root'},upperdir={self.folder}/upper,workdir={self.folder}/work"
         self._mount("overlay", self.root, layers)
         copy_source(self.path(CLONE))
-        shutil.copytree(REPOSITORY / "tests/doubles/interpreter", self.path(DOUBLES))
+        shutil.copytree(REPOSITORY / "tests/support/doubles/interpreter", self.path(DOUBLES))
         self.write("/etc/pip.conf", "[global]\nno-index = true\nfind-links = /srv/wheels\n")
         self.write("/etc/hosts", "127.0.0.1 localhost node\n")
         self.write("/etc/hostname", "node\n")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.lab import REPOSITORY
+from tests.support.lab import REPOSITORY
 
 _DOWNLOADS = REPOSITORY / ".e2e/image"
 _SHARED = {sys.prefix, sys.base_prefix, str(_DOWNLOADS / "wheels")} - {"/usr"}

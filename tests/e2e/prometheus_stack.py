@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import yaml
 
-from tests.lab import eventually
-from tests.monitoring.files import PROMETHEUS, RULE_FILES
+from tests.support.lab import eventually
+from tests.support.monitoring_files import PROMETHEUS, RULE_FILES
 
 _DURATION = re.compile(r"(\[|offset |for: |_interval: |_wait: )(\d+)([smhd])\b")
 _MILLISECONDS = {"s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}

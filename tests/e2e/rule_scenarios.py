@@ -5,7 +5,7 @@ import subprocess
 
 import yaml
 
-from tests.monitoring.files import ALERTS, GROUPS, RULE_FILES
+from tests.support.monitoring_files import ALERTS, GROUPS, RULE_FILES
 
 GPU = "0000:63:00.0"
 HOUR, DAY = 60, 1440

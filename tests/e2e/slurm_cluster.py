@@ -6,7 +6,7 @@ import socket
 import stat
 import subprocess
 
-from tests.lab import eventually
+from tests.support.lab import eventually
 
 _CONFIGURATION = """\
 ClusterName=test

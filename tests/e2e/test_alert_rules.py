@@ -7,7 +7,7 @@ import pytest
 
 from gpuwatchd.diagnosis.causes import catalogue
 from tests.e2e.rule_scenarios import DAY, GPU, HOUR, Scenario
-from tests.monitoring.files import ALERTS, PROMETHEUS
+from tests.support.monitoring_files import ALERTS, PROMETHEUS
 
 IN_LAB = {"gpu": GPU, "environment": "lab"}
 JOB = {"job": "gpuwatchd"}

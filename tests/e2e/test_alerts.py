@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from tests.e2e.prometheus_stack import Alertmanager, Prometheus, Server, Webhook
-from tests.lab import HSA_EXCEPTION, eventually
-from tests.monitoring.files import ALERTS, PROMETHEUS
+from tests.support.lab import HSA_EXCEPTION, eventually
+from tests.support.monitoring_files import ALERTS, PROMETHEUS
 
 HURRY = 20
 REPORTING = "instance:gpuwatchd_reporting:info"

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from tests.e2e.container import CONFIG, DOUBLES, LAB_PYTHON, STATE, Container, copy_source
-from tests.lab import ONLY_CROSS_ENTROPY, REPOSITORY
+from tests.support.lab import ONLY_CROSS_ENTROPY, REPOSITORY
 
 BIN = REPOSITORY / ".e2e/ansible/bin"
 PLAN = "/srv/plan.json"

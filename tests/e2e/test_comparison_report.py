@@ -5,7 +5,7 @@ import re
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.html import render_html
 from tests.e2e.browser import render
-from tests.upgrade.support import result, run, slowed, snapshot, timing
+from tests.support.upgrade import result, run, slowed, snapshot, timing
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
 

@@ -13,7 +13,7 @@ import yaml
 
 from tests.e2e.chart import only, pod_of, render
 from tests.e2e.images import Images
-from tests.lab import ONLY_CROSS_ENTROPY, REPOSITORY, eventually, healths
+from tests.support.lab import ONLY_CROSS_ENTROPY, REPOSITORY, eventually, healths
 
 COMPOSE = [REPOSITORY / ".e2e/compose/bin/docker-compose", "--env-file=/dev/null"]
 
@@ -164,7 +164,7 @@ def test_the_charts_pod_verifies_a_gpu_behind_tls_and_a_token(images, lab):
         },
     }
     [container] = pod_of(documents)["spec"]["containers"]
-    doubles = REPOSITORY / "tests/doubles"
+    doubles = REPOSITORY / "tests/support/doubles"
     volumes = {doubles: doubles, lab.folder: lab.folder}
     for mount in container["volumeMounts"]:
         folder = volumes[mount["mountPath"]] = lab.folder / mount["name"]

@@ -8,9 +8,9 @@ import time
 import pytest
 
 from tests.e2e.prometheus_stack import Prometheus, free_address
-from tests.lab import Lab, eventually
-from tests.monitoring.files import DASHBOARDS, GRAFANA, load, panels
-from tests.monitoring.hosts import AMD, NVIDIA, healthy_amd_host, upgraded_nvidia_host
+from tests.support.lab import Lab, eventually
+from tests.support.monitored_hosts import AMD, NVIDIA, healthy_amd_host, upgraded_nvidia_host
+from tests.support.monitoring_files import DASHBOARDS, GRAFANA, load, panels
 
 PANELS = {f"{name}: {panel['title']}": panel for name, board in DASHBOARDS.items() for panel in panels(board)}
 # Five times one daemon, because speeds are compared among no fewer.

@@ -10,7 +10,7 @@ import yaml
 from gpuwatchd import __version__
 from tests.e2e.api_server import ApiServer
 from tests.e2e.chart import CHART, TOOLS, helm, only, pod_of, render
-from tests.lab import REPOSITORY
+from tests.support.lab import REPOSITORY
 
 _SECRET = {"name": "scraper", "key": "tls.crt"}
 EVERYTHING = {

@@ -8,8 +8,8 @@ import urllib.request
 
 import yaml
 
-from tests.lab import REPOSITORY, eventually
-from tests.serving.clients import TOKEN, Authority
+from tests.support.http_clients import TOKEN, Authority
+from tests.support.lab import REPOSITORY, eventually
 
 
 def test_only_the_job_with_certificate_and_token_gets_the_metrics(lab):

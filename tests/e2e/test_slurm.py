@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from gpuwatchd.host.jobs import slurm_job_exists
-from tests.deploy.hooks import Hooks
 from tests.e2e.slurm_cluster import Cluster
-from tests.lab import causes, eventually, healths
+from tests.support.lab import causes, eventually, healths
+from tests.support.slurm_hooks import Hooks
 
 
 @pytest.fixture

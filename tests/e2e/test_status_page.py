@@ -4,8 +4,8 @@ import re
 import zlib
 
 from tests.e2e.browser import render
-from tests.lab import HSA_EXCEPTION, eventually
-from tests.serving.clients import TOKEN
+from tests.support.http_clients import TOKEN
+from tests.support.lab import HSA_EXCEPTION, eventually
 
 HOSTILE = (
     '</td></table></style><script>document.title="ran"</script><img src=x onerror="document.title=`ran`">'

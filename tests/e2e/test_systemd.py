@@ -6,7 +6,7 @@ import re
 import pytest
 
 from tests.e2e.container import CLONE, CONFIG, LAB_PYTHON, STATE, Container
-from tests.lab import eventually
+from tests.support.lab import eventually
 
 INSTALL = f"{CLONE}/scripts/install-service"
 CAP_SYSLOG = 1 << 34

@@ -228,12 +228,12 @@ def _benchmarks_archive():
     root, installed = Path(__file__).parents[2], Path(gpuwatchd.__file__).parents[1]
     files = {path.relative_to(installed): path for path in installed.glob("gpuwatchd/worker/**/*.py")}
     files |= {path.relative_to(root): path for path in root.glob("benchmarks/**/*.py")}
-    files["tests/doubles/silicon.py"] = root / "tests/doubles/silicon.py"
+    files["tests/support/doubles/silicon.py"] = root / "tests/support/doubles/silicon.py"
     with io.BytesIO() as data:
         with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
             for name, path in files.items():
                 archive.write(path, name)
-            for package in ("gpuwatchd", "benchmarks", "tests", "tests/doubles"):
+            for package in ("gpuwatchd", "benchmarks", "tests", "tests/support", "tests/support/doubles"):
                 archive.writestr(f"{package}/__init__.py", "")
         return base64.b64encode(data.getvalue()).decode()
 
