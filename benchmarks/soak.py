@@ -171,8 +171,8 @@ def fill_history(folder: Path) -> None:
     """To its bound, so that even a short run has to prune."""
     with contextlib.closing(Store(folder, HistorySettings(max_size_mib=HISTORY_MIB))) as store:
         for _ in range(60 * HISTORY_MIB):
-            with store.changing() as ledger:
-                ledger.new_events += [Event(time=time.time(), kind="failure", reason="x" * 1000)] * 20
+            with store.changing() as state:
+                state.new_events += [Event(time=time.time(), kind="failure", reason="x" * 1000)] * 20
 
 
 def growth_problems(readings: list[Reading]) -> list[str]:

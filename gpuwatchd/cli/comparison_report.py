@@ -10,14 +10,19 @@ import msgspec
 
 from gpuwatchd.cli.output import DEGRADED, FAILED, OK, print_json
 from gpuwatchd.cli.terminal import Terminal, cell
-from gpuwatchd.model.comparison import Comparison, Verdict
+from gpuwatchd.model.comparison import Comparison, ComparisonVerdict
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.upgrade.documents import is_snapshot_file
 from gpuwatchd.upgrade.markdown import render_markdown
-from gpuwatchd.upgrade.snapshot_store import Shelf, check_writable, export
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore, check_writable, export
 from gpuwatchd.upgrade.tables import describe_side, tables
 
-EXIT_STATUS: dict[Verdict, int] = {"same": OK, "improved": OK, "inconclusive": DEGRADED, "regressed": FAILED}
+EXIT_STATUS: dict[ComparisonVerdict, int] = {
+    "same": OK,
+    "improved": OK,
+    "inconclusive": DEGRADED,
+    "regressed": FAILED,
+}
 VERDICT_EXIT_HELP = "Exit status: 0 same or improved, 1 inconclusive, 2 regressed, 3 could not run."
 _STANDARD_OUTPUT = "-"
 _MAX_ROWS = 60
@@ -39,7 +44,7 @@ def report_options(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:
+def check_outputs(arguments: argparse.Namespace, snapshot_store: SnapshotStore) -> None:
     """Check where the reports are to go, before minutes of measuring could be lost to a mistyped path."""
     targets = [each for each in (arguments.markdown, arguments.html) if each is not None]
     if targets.count(_STANDARD_OUTPUT) + arguments.json > 1:
@@ -50,7 +55,7 @@ def check_outputs(arguments: argparse.Namespace, shelf: Shelf) -> None:
         if target == _STANDARD_OUTPUT:
             continue
         # As in `compare --html BEFORE AFTER`, where the option takes BEFORE for its FILE.
-        if shelf.holds(target) or is_snapshot_file(Path(target)):
+        if snapshot_store.holds(target) or is_snapshot_file(Path(target)):
             raise UsageError(
                 f"{target} is a snapshot, and no place for a report; put --markdown and --html last"
             )

@@ -13,9 +13,9 @@ from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.gpu_names import find_gpus
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Book, open_book
+from gpuwatchd.state.conditions.transaction import Transaction, open_transaction
 from gpuwatchd.state.inventory import remembered_gpus
 from gpuwatchd.state.storage.database import Store
 
@@ -32,11 +32,11 @@ def hold_options(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def changing_state(configuration: Configuration) -> Iterator[Book]:
+def changing_state(configuration: Configuration) -> Iterator[Transaction]:
     """Open the stored state for one transaction, and raise if it could not be saved."""
     with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
-        with open_book(store, boot_id(str(configuration.sysroot))) as book:
-            yield book
+        with open_transaction(store, boot_id(str(configuration.sysroot))) as transaction:
+            yield transaction
         store.raise_if_unsaved()
 
 
@@ -60,9 +60,9 @@ def hold_name(arguments: argparse.Namespace) -> str:
     return operator_name()
 
 
-def known_gpus(ledger: Ledger, names: Sequence[str]) -> list[Gpu]:
+def known_gpus(state: State, names: Sequence[str]) -> list[Gpu]:
     """Find GPUs by name among those that are stored, so that no driver is opened."""
-    return find_gpus(remembered_gpus(ledger) or [CPU], names)
+    return find_gpus(remembered_gpus(state) or [CPU], names)
 
 
 def known_causes(names: Sequence[str]) -> list[str]:

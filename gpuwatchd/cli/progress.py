@@ -23,7 +23,7 @@ def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterato
     handlers = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
         with _progress() as on_case:
-            plan = RoundPlan(probes=tuple(probes), patience=_GPU_WAIT_SECONDS, stop=stop, on_case=on_case)
+            plan = RoundPlan(probes=tuple(probes), wait_seconds=_GPU_WAIT_SECONDS, stop=stop, on_case=on_case)
             yield plan if seed is None else dataclasses.replace(plan, seed=seed)
     finally:
         for number, handler in handlers.items():

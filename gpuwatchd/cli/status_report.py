@@ -86,9 +86,9 @@ def _print_comparisons(terminal: Terminal, status: Status) -> None:
 
 def _headline(status: Status) -> str:
     counts = Counter(gpu.health for gpu in status.gpus)
-    tally = ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
+    counter = ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
     causes = dict.fromkeys(found.cause for found in status.findings if found.severity != "notice")
-    return f"{status.host}, {tally or 'no managed GPU'}" + (f" ({', '.join(causes)})" if causes else "")
+    return f"{status.host}, {counter or 'no managed GPU'}" + (f" ({', '.join(causes)})" if causes else "")
 
 
 def _verified(gpu: GpuStatus, now: float) -> str:

@@ -12,7 +12,7 @@ from gpuwatchd.engine.case_list import every_probe
 from gpuwatchd.engine.due import probe_is_due
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import ProbeRecord, probe_key
-from gpuwatchd.model.results import MULTI_GPU, Visit
+from gpuwatchd.model.results import MULTI_GPU, ProbeRun
 from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.upgrade.baselines.keeper import BaselineKeeper
@@ -42,12 +42,12 @@ class FullLevel:
         self._nothing_was_due = False
         self._had_round = False
         # By GPU and environment, so that a change is noticed even before the first run.
-        with engine.store.reading() as ledger:
+        with engine.store.reading() as state:
             self._first_stacks = {
-                (record.gpu, record.environment): record.stack for record in ledger.probes.values()
+                (record.gpu, record.environment): record.stack for record in state.probes.values()
             }
 
-    def look_again(self) -> None:
+    def review_again(self) -> None:
         self._scheduler.mark(Work.FULL_REVIEW)
         self._had_round = True
 
@@ -67,8 +67,8 @@ class FullLevel:
             if keeper.notice_changes():
                 on_change()
         # A measurement for a baseline includes the full level, so it goes first.
-        owed = keeper.due(self._wants_first_baseline) if keeper else {}
-        if keeper and keeper.measure(owed, plan, on_change):
+        pending = keeper.due(self._wants_first_baseline) if keeper else {}
+        if keeper and keeper.measure(pending, plan, on_change):
             return
         if due := self._next_round():
             full = replace(plan, probes=due.probes, environments=due.environments)
@@ -85,7 +85,7 @@ class FullLevel:
             self._nothing_was_due = True
             return None
         sound = [gpu for gpu in gpus if due[gpu.id].environments]
-        free = [gpu for gpu in sound if self._backoff.allows(gpu.id) and self._engine.turns.is_free(gpu)]
+        free = [gpu for gpu in sound if self._backoff.allows(gpu.id) and self._engine.leases.is_free(gpu)]
         for gpu in free:
             if alone := tuple(probe for probe in due[gpu.id].probes if probe != MULTI_GPU):
                 alike = [other for other in free if due[other.id] == due[gpu.id]]
@@ -97,20 +97,20 @@ class FullLevel:
                 return FullRound(group, shared, (MULTI_GPU,))
         return None
 
-    def _note(self, visits: Sequence[Visit]) -> None:
-        ran = {probe for visit in visits for probe in visit.probes}
-        self._backoff.note_round(visits, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
+    def _note(self, probe_runs: Sequence[ProbeRun]) -> None:
+        ran = {probe for probe_run in probe_runs for probe in probe_run.probes}
+        self._backoff.note_round(probe_runs, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
 
     def _due(self, gpu: Gpu) -> _Due:
         """Where the quick level does not pass, the full one has nothing to add, and may do harm."""
-        with self._engine.rounds.verdict(self._quick) as verdict:
-            records = [] if verdict.missing_evidence(gpu) else verdict.records([gpu], self._quick)
+        with self._engine.rounds.report(self._quick) as report:
+            records = [] if report.missing_evidence(gpu) else report.records([gpu], self._quick)
             quick = {
                 record.environment: record
                 for record in records
                 if passed([each for each in records if each.environment == record.environment])
             }
-            stored = verdict.ledger.probes
+            stored = report.state.probes
             probes = tuple(
                 probe
                 for probe in self._probes

@@ -35,7 +35,7 @@ from gpuwatchd.state.storage.status_socket import status_listener
 logger = logging.getLogger(__name__)
 
 # So that the first scrape already lists the GPUs, unless a driver hangs.
-_FIRST_LOOK_SECONDS = 2
+_FIRST_SAMPLE_SECONDS = 2
 # Under the 90 s for which systemd waits by default.
 _RELOAD_SECONDS = 60
 
@@ -164,7 +164,7 @@ class _Daemon:
         await asyncio.to_thread(self._publisher.configure, self._prepared.configuration.settings.serving)
         await asyncio.to_thread(self._service.publish)
         self._service.start()
-        await asyncio.to_thread(self._service.has_published.wait, _FIRST_LOOK_SECONDS)
+        await asyncio.to_thread(self._service.has_published.wait, _FIRST_SAMPLE_SECONDS)
         self._status_sender = StatusSender(status_socket, lambda: self._publisher.status().body)
         self._serve(self._prepared, listener)
 

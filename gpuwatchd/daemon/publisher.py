@@ -33,7 +33,7 @@ _RECENT_EVENTS = EventFilter(limit=20)
 
 
 @dataclass
-class _Edition:
+class _Published:
     """One state. Few ask for its JSON or its page, so each is made when first wanted."""
 
     status: Status
@@ -57,7 +57,7 @@ class Publisher:
         # Those that scrapers have asked for. Each new state is rendered in them before it is served.
         self._formats: frozenset[Format] = frozenset()
         self._mutex = threading.Lock()
-        self._edition: _Edition | None = None
+        self._published: _Published | None = None
 
     def configure(self, settings: ServingSettings) -> None:
         if settings.textfile != self._settings.textfile:
@@ -75,18 +75,20 @@ class Publisher:
             textfile_error = textfile.error if textfile else None
             refused = self.reload_error and f"The old configuration stays in force: {self.reload_error}"
             notes = [note for note in (refused, store_error, textfile_error) if note]
-            with rounds.verdict(probes) as verdict:
-                status = verdict.status(time.time(), notes)
+            with rounds.report(probes) as report:
+                status = report.status(time.time(), notes)
                 records, tallies, sample = (
-                    verdict.records(),
-                    list(verdict.ledger.tallies.values()),
-                    verdict.sample,
+                    report.records(),
+                    list(report.state.tallies.values()),
+                    report.sample,
                 )
             flags = {"reload": self.reload_error is None, "store": store_error is None}
             families = self._collector.families(status, records, tallies, sample, flags)
             families += _optional_families(self._settings, status, textfile_error)
-            before = self._edition
-            self._edition = _Edition(status, records, self._recent_events(), Scrapes(families, self._formats))
+            before = self._published
+            self._published = _Published(
+                status, records, self._recent_events(), Scrapes(families, self._formats)
+            )
             if textfile:
                 textfile.offer(exposition(families))
             self._notifier.status(_one_line(status, self.reload_error))
@@ -99,28 +101,31 @@ class Publisher:
         return self._latest().scrapes.reply(wanted, names)
 
     def status(self) -> Reply:
-        edition = self._latest()
-        edition.json = edition.json or Reply(
-            200, msgspec.json.encode(edition.status) + b"\n", "application/json"
+        published = self._latest()
+        published.json = published.json or Reply(
+            200, msgspec.json.encode(published.status) + b"\n", "application/json"
         )
-        return edition.json
+        return published.json
 
     def page(self, problem: str | None) -> Reply:
-        edition = self._latest()
-        if edition.page is None or edition.page[0] != problem:
-            edition.page = problem, status_page(edition.status, edition.records, edition.events, problem)
-        return edition.page[1]
+        published = self._latest()
+        if published.page is None or published.page[0] != problem:
+            published.page = (
+                problem,
+                status_page(published.status, published.records, published.events, problem),
+            )
+        return published.page[1]
 
-    def _latest(self) -> _Edition:
-        assert self._edition is not None
-        return self._edition
+    def _latest(self) -> _Published:
+        assert self._published is not None
+        return self._published
 
     def _recent_events(self) -> Sequence[Event]:
         try:
             return self._store.events(_RECENT_EVENTS)
         except UsageError:
             # A database in trouble must not hold back the verdict.
-            return self._edition.events if self._edition else ()
+            return self._published.events if self._published else ()
 
 
 def _optional_families(

@@ -10,8 +10,8 @@ from gpuwatchd.engine.due import may_sleep
 from gpuwatchd.engine.host_watcher import HostWatcher
 from gpuwatchd.engine.round_runner import RoundRunner
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import Visit
-from gpuwatchd.probing.leases import Turns
+from gpuwatchd.model.results import ProbeRun
+from gpuwatchd.probing.leases import Leases
 
 
 class QuickLevel:
@@ -20,12 +20,12 @@ class QuickLevel:
         configuration: Configuration,
         host: HostWatcher,
         rounds: RoundRunner,
-        turns: Turns,
+        leases: Leases,
         scheduler: Scheduler,
     ) -> None:
         self._host = host
         self._rounds = rounds
-        self._turns = turns
+        self._leases = leases
         self._scheduler = scheduler
         self._quick = configuration.quick_probes
         self._backoff = Backoff(first=2.0, longest=configuration.settings.probes.interval)
@@ -36,20 +36,22 @@ class QuickLevel:
     def catching_up(self) -> list[Gpu]:
         """Those that are owed a round and are free for it now."""
         waiting = [gpu for gpu in self._host.probeable() if self._backoff.allows(gpu.id)]
-        owed = [gpu for gpu in waiting if gpu.id in self._host.overdue or self._lacks_round(gpu)]
+        pending = [gpu for gpu in waiting if gpu.id in self._host.overdue or self._lacks_round(gpu)]
         return [
-            gpu for gpu in owed if not self._may_sleep(gpu) and self._turns.is_free(gpu, beside_holders=True)
+            gpu
+            for gpu in pending
+            if not self._may_sleep(gpu) and self._leases.is_free(gpu, beside_idle_processes=True)
         ]
 
-    def note(self, visits: Sequence[Visit]) -> None:
-        self._backoff.note_round(visits, still_due=self._lacks_round)
+    def note(self, probe_runs: Sequence[ProbeRun]) -> None:
+        self._backoff.note_round(probe_runs, still_due=self._lacks_round)
 
     def _lacks_round(self, gpu: Gpu) -> bool:
-        with self._rounds.verdict(self._quick) as verdict:
-            return verdict.sample is not None and verdict.missing_round(gpu, verdict.sample) is not None
+        with self._rounds.report(self._quick) as report:
+            return report.sample is not None and report.missing_round(gpu, report.sample) is not None
 
     def _may_sleep(self, gpu: Gpu) -> bool:
         if gpu.state != "suspended" or self._lacks_round(gpu):
             return False
-        with self._rounds.verdict(self._quick) as verdict:
-            return may_sleep(verdict.records([gpu], self._quick), time.time(), self._scheduler.next_cron_time)
+        with self._rounds.report(self._quick) as report:
+            return may_sleep(report.records([gpu], self._quick), time.time(), self._scheduler.next_cron_time)

@@ -15,7 +15,7 @@ from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.engine.job_watch import JobWatch
-from gpuwatchd.isolate.backoff import resting_cases
+from gpuwatchd.isolate.backoff import backed_off_cases
 from gpuwatchd.isolate.narrowing import isolate_new_failures
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.rotation import Rotation
@@ -25,8 +25,8 @@ from gpuwatchd.state.storage.database import Store
 logger = logging.getLogger(__name__)
 
 # How soon a pause, another process's check or a kernel message is noticed.
-_GLANCE_SECONDS = 0.5
-_SHORTEST_REST_SECONDS = 0.05
+_POLL_SECONDS = 0.5
+_SHORTEST_SLEEP_SECONDS = 0.05
 _RETRY_SECONDS = 60
 _JOB_LOG_SECONDS = 2.0
 _STALLED_MARGIN_SECONDS = 60
@@ -50,19 +50,19 @@ class Service:
         self._wake_prober = threading.Event()
         self._scheduler = Scheduler(configuration.settings, on_round_due=self._wake_prober.set)
         self._quick = QuickLevel(
-            configuration, self._engine.host, self._engine.rounds, self._engine.turns, self._scheduler
+            configuration, self._engine.host, self._engine.rounds, self._engine.leases, self._scheduler
         )
         self._full = FullLevel(self._engine, self._scheduler)
-        self._turns = itertools.count()
+        self._round_numbers = itertools.count()
         self._threads: list[threading.Thread] = []
         self._failing: set[str] = set()
         self._revision: int | None = None
-        self._watched = self._next_turn = time.monotonic()
+        self._watched = self._next_poll = time.monotonic()
 
     def start(self) -> None:
         self._threads = [
-            self._loop("watch", self._watch, self._rest),
-            self._loop("probe", self._probe, self._rest_after_failure),
+            self._loop("watch", self._watch, self._sleep),
+            self._loop("probe", self._probe, self._sleep_after_failure),
             self._loop("stall", self._publish_if_stalled, lambda: self._stop.wait(_STALL_CHECK_SECONDS)),
         ]
         if patterns := self.configuration.settings.logs.jobs:
@@ -93,20 +93,20 @@ class Service:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
 
-    def _rest(self) -> None:
+    def _sleep(self) -> None:
         # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
-        time.sleep(max(_SHORTEST_REST_SECONDS, self._next_turn - time.monotonic()))
+        time.sleep(max(_SHORTEST_SLEEP_SECONDS, self._next_poll - time.monotonic()))
 
-    def _rest_after_failure(self) -> None:
+    def _sleep_after_failure(self) -> None:
         if "probe" in self._failing:
             self._scheduler.mark(Work.QUICK_ROUND)
             self._stop.wait(min(_RETRY_SECONDS, float(self.configuration.settings.probes.interval)))
 
-    def _loop(self, name: str, step: Callable[[], None], rest: Callable[[], object]) -> threading.Thread:
+    def _loop(self, name: str, step: Callable[[], None], sleep: Callable[[], object]) -> threading.Thread:
         def repeat() -> None:
             while not self._stop.is_set():
                 self._guarded(name, step)
-                rest()
+                sleep()
 
         thread = threading.Thread(target=repeat, name=name, daemon=True)
         thread.start()
@@ -124,13 +124,13 @@ class Service:
 
     def _watch(self) -> None:
         try:
-            self._next_turn = time.monotonic() + min(_GLANCE_SECONDS, self._scheduler.tick())
-            self._glance()
+            self._next_poll = time.monotonic() + min(_POLL_SECONDS, self._scheduler.tick())
+            self._poll()
         finally:
             # A turn that fails is still a turn: restarting the daemon would not mend it.
             self._watched = time.monotonic()
 
-    def _glance(self) -> None:
+    def _poll(self) -> None:
         revision = self._store.revision
         scheduled = self._scheduler.take(Work.SAMPLE)
         if scheduled or revision != self._revision:
@@ -151,21 +151,21 @@ class Service:
         self._wake_prober.wait()
         self._wake_prober.clear()
         self._stop_round = threading.Event()
-        if self._stop.is_set() or not self._engine.host.has_looked:
+        if self._stop.is_set() or not self._engine.host.has_sampled:
             return
         # A round that comes due during a pause of the host waits for its end.
         scheduled = not self._engine.host.paused and self._scheduler.take(Work.QUICK_ROUND)
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
-        plan = RoundPlan(stop=self._stop_round, unattended=True, resting=resting_cases)
+        plan = RoundPlan(stop=self._stop_round, unattended=True, backed_off=backed_off_cases)
         if gpus or scheduled:
             settings = self.configuration.settings.probes
-            rotation = Rotation(next(self._turns), settings.interval * (1 + settings.jitter))
+            rotation = Rotation(next(self._round_numbers), settings.interval * (1 + settings.jitter))
             quick = replace(
-                plan, probes=self.configuration.quick_probes, beside_holders=True, rotation=rotation
+                plan, probes=self.configuration.quick_probes, beside_idle_processes=True, rotation=rotation
             )
             inspect = scheduled or self._has_stack_warning()
             self._quick.note(self._engine.rounds.run(gpus, quick, inspect=inspect, on_change=self._publish))
-            self._full.look_again()
+            self._full.review_again()
         if isolate_new_failures(self._engine, plan):
             self._publish()
         if not self._stop.is_set():
@@ -175,9 +175,9 @@ class Service:
 
     def _has_stack_warning(self) -> bool:
         """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""
-        with self._store.reading() as ledger:
+        with self._store.reading() as state:
             return any(
-                each.source == "stack" and each.severity != "notice" for each in ledger.conditions.values()
+                each.source == "stack" and each.severity != "notice" for each in state.conditions.values()
             )
 
     def _follow_job_logs(self, patterns: tuple[str, ...]) -> None:

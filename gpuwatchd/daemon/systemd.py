@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 _FEEDS_PER_TIMEOUT = 4
 # For a busy systemd to make room for a message that is sent only once.
-_PATIENCE_SECONDS = 1.0
+_TIMEOUT_SECONDS = 1.0
 _MAX_STATUS_CHARACTERS = 300
 
 
@@ -30,10 +30,10 @@ class Notifier:
         self._has_warned = False
 
     def ready(self) -> None:
-        self._send("READY=1", _PATIENCE_SECONDS)
+        self._send("READY=1", _TIMEOUT_SECONDS)
 
     def reloading(self) -> None:
-        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}", _PATIENCE_SECONDS)
+        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}", _TIMEOUT_SECONDS)
 
     def stopping(self) -> None:
         self._send("STOPPING=1")
@@ -56,12 +56,12 @@ class Notifier:
             was_stalled = stalled
             await asyncio.sleep(self._watchdog_seconds / _FEEDS_PER_TIMEOUT)
 
-    def _send(self, message: str, patience: float = 0.0) -> bool:
+    def _send(self, message: str, timeout: float = 0.0) -> bool:
         if not self._address:
             return False
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
-                channel.settimeout(patience)
+                channel.settimeout(timeout)
                 channel.connect(self._address)
                 channel.send(message.encode())
         except OSError as error:

@@ -7,7 +7,7 @@ from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.findings import Blame, Finding, Severity
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition
-from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
+from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 
 _CARD_ADVICE = (
     "Suspect this card: keep jobs off it, confirm with `gpuwatchd isolate`, and run its vendor's diagnostics."
@@ -43,21 +43,23 @@ class Controls:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
-    """What a visit is judged beside."""
+class RoundContext:
+    """What a probe run is judged beside."""
 
-    round_visits: Sequence[Visit]
+    round_probe_runs: Sequence[ProbeRun]
     # The names of all configured environments, whether they took part or not.
     environments: Collection[str]
     # Those that earlier probes raised, on any GPU.
     conditions: Sequence[Condition]
 
 
-class Witnesses:
+class RoundControls:
     """How the cases behind one finding fared on other GPUs and in other environments."""
 
-    def __init__(self, visit: Visit, results: Sequence[Result], subject: str, around: Surroundings) -> None:
-        gpu, environment, cause = visit.gpu, visit.environment.name, results[0].cause
+    def __init__(
+        self, probe_run: ProbeRun, results: Sequence[Result], subject: str, around: RoundContext
+    ) -> None:
+        gpu, environment, cause = probe_run.gpu, probe_run.environment.name, results[0].cause
         alike = [
             each
             for each in around.conditions
@@ -67,13 +69,15 @@ class Witnesses:
         alone = results[0].probe != MULTI_GPU
         cards = [
             o
-            for o in around.round_visits
+            for o in around.round_probe_runs
             if alone and o.environment.name == environment and not _same_card(o.gpu.id, gpu)
         ]
-        here = [o for o in around.round_visits if o.gpu.id == gpu.id and o.environment.name != environment]
+        here = [
+            o for o in around.round_probe_runs if o.gpu.id == gpu.id and o.environment.name != environment
+        ]
         failed_before = [each.gpu for each in alike if alone and each.gpu and not _same_card(each.gpu, gpu)]
 
-        self.twins_passing = [o.gpu.id for o in cards if o.gpu.is_same_model(gpu) and _passed(o, results)]
+        self.identical_passing = [o.gpu.id for o in cards if o.gpu.is_same_model(gpu) and _passed(o, results)]
         self.cards_failing = sorted({*failed_before, *(o.gpu.id for o in cards if _failed(o, results))})
         self.environments_passing = [o.environment.name for o in here if _passed(o, results)]
         self.earlier = next((each for each in alike if each.gpu == gpu.id), None)
@@ -86,7 +90,7 @@ class Witnesses:
     @property
     def blame(self) -> Blame:
         return Controls(
-            identical_gpu_passes=bool(self.twins_passing),
+            identical_gpu_passes=bool(self.identical_passing),
             other_environment_passes=bool(self.environments_passing),
             fails_elsewhere=bool(self.cards_failing),
             earlier_doubt=self.earlier is not None and self.earlier.blame == "stack",
@@ -95,57 +99,57 @@ class Witnesses:
 
     def evidence(self) -> list[str]:
         lists = (
-            ("identical GPUs pass the same cases", self.twins_passing),
+            ("identical GPUs pass the same cases", self.identical_passing),
             ("other GPUs fail alike in this environment", self.cards_failing),
             ("this GPU passes them in", self.environments_passing),
         )
         return [f"{words}: {', '.join(names)}" for words, names in lists if names]
 
 
-def sharpen(found: Finding, visit: Visit, witnesses: Witnesses) -> Finding:
+def sharpen(found: Finding, probe_run: ProbeRun, controls: RoundControls) -> Finding:
     cause, summary, advice = found.cause, found.summary, found.advice
     blame: Blame = found.blame
     severity: Severity = found.severity
-    if visit.wedged and severity == "critical":
+    if probe_run.wedged and severity == "critical":
         pass
     elif blame == "undetermined" or cause == "gpu_hang":
         severity = "warning" if severity == "critical" else severity
-        if witnesses.blame == "stack":
+        if controls.blame == "stack":
             blame = "stack"
-        elif witnesses.blame == "hardware" and severity != "notice":
+        elif controls.blame == "hardware" and severity != "notice":
             blame = "hardware"
             advice = advice if cause == "gpu_hang" else _CARD_ADVICE
-        elif visit.gpu.vendor == "cpu":
+        elif probe_run.gpu.vendor == "cpu":
             blame = "undetermined"
-    elif severity == "critical" and blame == "driver" and _may_be_the_environment(cause, visit, witnesses):
+    elif severity == "critical" and blame == "driver" and _may_be_the_environment(cause, probe_run, controls):
         blame, severity, advice = "stack", "warning", _ENVIRONMENT_ADVICE
         summary = f"This environment cannot use the driver. Its error reads as: {summary}"
     if cause == "wrong_result" and blame == "hardware":
         cause, severity, advice = "silent_corruption", "critical", ""
-    evidence = (*found.evidence, *witnesses.evidence())
+    evidence = (*found.evidence, *controls.evidence())
     return finding(cause, summary=summary, evidence=evidence, advice=advice, blame=blame, severity=severity)
 
 
-def _may_be_the_environment(cause: str, visit: Visit, witnesses: Witnesses) -> bool:
+def _may_be_the_environment(cause: str, probe_run: ProbeRun, controls: RoundControls) -> bool:
     """Whether what reads like a driver's fault may be one bad image, which must not drain the machine."""
     # A GPU is only probed while the host reaches its driver.
-    contradicted = cause == "driver_not_loaded" and visit.gpu.vendor != "cpu"
-    if contradicted or witnesses.environments_passing or visit.environment.kind == "command":
+    contradicted = cause == "driver_not_loaded" and probe_run.gpu.vendor != "cpu"
+    if contradicted or controls.environments_passing or probe_run.environment.kind == "command":
         return True
     # A round that was cut short neither starts a drain nor takes one back.
-    established = witnesses.earlier is not None and witnesses.earlier.severity == "critical"
-    return not (witnesses.every_environment_fails or established)
+    established = controls.earlier is not None and controls.earlier.severity == "critical"
+    return not (controls.every_environment_fails or established)
 
 
 def _same_card(gpu_id: str, gpu: Gpu) -> bool:
     return gpu_id.startswith(gpu.pci_address)
 
 
-def _passed(visit: Visit, failures: Sequence[Result]) -> bool:
-    passed = {result.key for result in visit.results if result.outcome == "pass"}
+def _passed(probe_run: ProbeRun, failures: Sequence[Result]) -> bool:
+    passed = {result.key for result in probe_run.results if result.outcome == "pass"}
     return all(bool(passed) if failure.case == STARTUP else failure.key in passed for failure in failures)
 
 
-def _failed(visit: Visit, failures: Sequence[Result]) -> bool:
+def _failed(probe_run: ProbeRun, failures: Sequence[Result]) -> bool:
     kinds = {(failure.probe, failure.cause) for failure in failures}
-    return any(result.counts and (result.probe, result.cause) in kinds for result in visit.results)
+    return any(result.counts and (result.probe, result.cause) in kinds for result in probe_run.results)

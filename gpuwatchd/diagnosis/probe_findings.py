@@ -1,4 +1,4 @@
-"""From a visit's results to findings."""
+"""From a probe run's results to findings."""
 
 import shlex
 from collections import defaultdict
@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpuwatchd.diagnosis.blame import Surroundings, Witnesses, sharpen
+from gpuwatchd.diagnosis.blame import RoundContext, RoundControls, sharpen
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.known_flaws import FLAWS, KNOWN_FLAW, KnownFlaw, known_flaw_of
 from gpuwatchd.diagnosis.mismatches import mismatch_evidence
 from gpuwatchd.model.findings import Finding
-from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
+from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 from gpuwatchd.worker.cases import COMPILE, SPECS
 
 # A finding's subject is its probe, with one of these after it where it is not about a confirmed failure.
@@ -34,15 +34,15 @@ class ProbeFinding(Struct, frozen=True, kw_only=True):
     suspends: bool = False
 
 
-def judge_visit(
-    visit: Visit, around: Surroundings, *, stumbling: Collection[str], reset: bool
+def judge_probe_run(
+    probe_run: ProbeRun, around: RoundContext, *, stumbling: Collection[str], reset: bool
 ) -> list[ProbeFinding]:
     """`stumbling` are the probes that are often flaky, and `reset` is whether the GPU was just reset."""
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for result in visit.results:
+    for result in probe_run.results:
         if subject := _subject(result):
             groups[subject, result.cause or "wrong_result"].append(result)
-    findings = [ProbeFinding(finding=replace(found, subject=OUTPUT)) for found in visit.bystanders]
+    findings = [ProbeFinding(finding=replace(found, subject=OUTPUT)) for found in probe_run.bystanders]
     for (subject, _), results in groups.items():
         probe, _, kind = subject.partition("/")
         if kind.startswith(KNOWN_FLAW):
@@ -51,14 +51,16 @@ def judge_visit(
             found = _imprecise(results)
         elif kind == _NO_COMPILER:
             found = _no_compiler(results[0])
-        elif kind == COMPILE and not (reset or visit.wedged):
-            found = _compile_failure(visit, results)
+        elif kind == COMPILE and not (reset or probe_run.wedged):
+            found = _compile_failure(probe_run, results)
         elif kind == UNREPEATED:
-            found = _unrepeated(visit, results, often=probe in stumbling)
+            found = _unrepeated(probe_run, results, often=probe in stumbling)
         else:
-            found = _failure(visit, results, Witnesses(visit, results, subject, around), reset=reset)
+            found = _failure(
+                probe_run, results, RoundControls(probe_run, results, subject, around), reset=reset
+            )
         findings.append(replace(found, finding=replace(found.finding, subject=subject)))
-    place = {"gpu": visit.gpu.id, "environment": visit.environment.name}
+    place = {"gpu": probe_run.gpu.id, "environment": probe_run.environment.name}
     return [replace(found, finding=replace(found.finding, **place)) for found in findings]
 
 
@@ -76,26 +78,30 @@ def _subject(result: Result) -> str | None:
     return f"{result.probe}/{_IMPRECISE}" if (result.error_ratio or 0) > 1 else None
 
 
-def _failure(visit: Visit, results: list[Result], witnesses: Witnesses, *, reset: bool) -> ProbeFinding:
+def _failure(
+    probe_run: ProbeRun, results: list[Result], controls: RoundControls, *, reset: bool
+) -> ProbeFinding:
     first = results[0]
-    found = visit.diagnoses[first.key]
+    found = probe_run.diagnoses[first.key]
     started = first.case != STARTUP
     summary = f"{first.key}: {first.message}" if first.outcome == "wrong_result" else found.summary
     found = replace(
-        found, summary=summary, evidence=(*found.evidence, *(_replay(visit, results) if started else ()))
+        found, summary=summary, evidence=(*found.evidence, *(_replay(probe_run, results) if started else ()))
     )
     hung = any(result.hung for result in results)
-    if visit.wedged and hung:
+    if probe_run.wedged and hung:
         evidence = (*found.evidence, "the worker outlived SIGKILL, so it is stuck in the driver")
         found = finding("gpu_hang", summary=summary, evidence=evidence, severity="critical")
     reproduced = any(result.repeated for result in results)
-    found = sharpen(found, visit, witnesses)
-    if first.probe == MULTI_GPU and found.severity == "critical" and not visit.wedged:
+    found = sharpen(found, probe_run, controls)
+    if first.probe == MULTI_GPU and found.severity == "critical" and not probe_run.wedged:
         # It counts against every GPU, and at most one of them is at fault.
         found = replace(found, severity="warning")
-    suspends = (hung or (reset and first.outcome != "wrong_result")) and started and visit.gpu.vendor != "cpu"
+    suspends = (
+        (hung or (reset and first.outcome != "wrong_result")) and started and probe_run.gpu.vendor != "cpu"
+    )
     if suspends:
-        advice = f"{found.advice} These cases stay suspended until: gpuwatchd clear --gpu {visit.gpu.id}"
+        advice = f"{found.advice} These cases stay suspended until: gpuwatchd clear --gpu {probe_run.gpu.id}"
         found = replace(found, advice=advice)
     cleared_by = _clearing(found, suspends, reproduced)
     return ProbeFinding(finding=found, results=results, cleared_by=cleared_by, suspends=suspends)
@@ -110,13 +116,13 @@ def _clearing(found: Finding, suspends: bool, reproduced: bool) -> tuple[str, ..
     return ("reset_then_probe",) if found.cause == "ecc_uncorrectable" else ("probe",)
 
 
-def _unrepeated(visit: Visit, results: list[Result], often: bool) -> ProbeFinding:
-    found = visit.diagnoses[results[0].key]
+def _unrepeated(probe_run: ProbeRun, results: list[Result], often: bool) -> ProbeFinding:
+    found = probe_run.diagnoses[results[0].key]
     lead = "keeps failing now and then" if often else "failed once, and not again in a fresh worker"
     unrepeated = finding(
         found.cause,
         summary=f"{results[0].probe} {lead}: {found.summary}",
-        evidence=(*found.evidence, *_replay(visit, results)),
+        evidence=(*found.evidence, *_replay(probe_run, results)),
         advice=found.advice if often else "Nothing yet. It becomes a warning if it keeps coming back.",
         blame=found.blame,
         severity="warning" if often and found.severity != "notice" else "notice",
@@ -124,16 +130,16 @@ def _unrepeated(visit: Visit, results: list[Result], often: bool) -> ProbeFindin
     return ProbeFinding(finding=unrepeated, results=results)
 
 
-def _compile_failure(visit: Visit, results: list[Result]) -> ProbeFinding:
+def _compile_failure(probe_run: ProbeRun, results: list[Result]) -> ProbeFinding:
     """Whatever goes wrong only under torch.compile is the stack's."""
     first = results[0]
-    found = visit.diagnoses[first.key]
+    found = probe_run.diagnoses[first.key]
     failure = finding(
         found.cause,
         blame=found.blame if found.blame == "host" else "stack",
         severity="warning",
         summary=f"torch.compile fails: {first.message if first.outcome == 'wrong_result' else found.summary}",
-        evidence=(*found.evidence, *_replay(visit, results)),
+        evidence=(*found.evidence, *_replay(probe_run, results)),
         advice=found.advice,
     )
     return ProbeFinding(finding=failure, results=results, cleared_by=_clearing(failure, False, True))
@@ -178,8 +184,8 @@ def _cases(results: Sequence[Result]) -> str:
     return f"cases of {results[0].probe}: {', '.join(result.case for result in results[:_CASES_NAMED])}{more}"
 
 
-def _replay(visit: Visit, results: Sequence[Result]) -> list[str]:
-    first, environment = results[0], visit.environment
+def _replay(probe_run: ProbeRun, results: Sequence[Result]) -> list[str]:
+    first, environment = results[0], probe_run.environment
     place = [] if first.probe == MULTI_GPU else ["--gpu", first.gpu]
     command = ["gpuwatchd", "check", *place, "--probe", first.probe]
     if any(spec.whole_memory_case and spec.whole_memory_case.key == first.key for spec in SPECS.values()):

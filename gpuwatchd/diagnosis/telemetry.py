@@ -10,7 +10,7 @@ from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus
 
-__all__ = ["TelemetryVerdict", "Trend", "judge_telemetry"]
+__all__ = ["TelemetryFindings", "Trend", "judge_telemetry"]
 
 _PYRSMI_ADVICE = (
     "Nothing is wrong with the GPUs: sysfs gives their readings, and pyrsmi only adds to them. Point "
@@ -18,7 +18,7 @@ _PYRSMI_ADVICE = (
 )
 
 
-class TelemetryVerdict(Struct, frozen=True, kw_only=True):
+class TelemetryFindings(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
     trend: Trend
     # The GPU ids (None for the host) and causes on which `findings` is the whole truth. For any other
@@ -26,7 +26,7 @@ class TelemetryVerdict(Struct, frozen=True, kw_only=True):
     assessed: frozenset[tuple[str | None, str]]
 
 
-def judge_telemetry(sample: HostSample, trend: Trend, thresholds: Thresholds) -> TelemetryVerdict:
+def judge_telemetry(sample: HostSample, trend: Trend, thresholds: Thresholds) -> TelemetryFindings:
     findings = [_collector_finding(status) for status in sample.collectors if not status.success]
     assessed: set[tuple[str | None, str]] = {(None, "collector_failed")}
     if sample.lost_without_address:
@@ -45,7 +45,7 @@ def judge_telemetry(sample: HostSample, trend: Trend, thresholds: Thresholds) ->
         findings += filter(None, checks.outcomes.values())
         unread = {cause for cause, subject in before.raised if (cause, subject) not in checks.outcomes}
         assessed |= {(gpu.id, cause) for cause, _ in checks.outcomes if cause not in unread}
-    return TelemetryVerdict(
+    return TelemetryFindings(
         findings=tuple(findings),
         trend=Trend(boot_id=sample.boot_id, gpus=trends),
         assessed=frozenset(assessed),

@@ -2,7 +2,7 @@
 
 from gpuwatchd.config.telemetry import Thresholds
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.diagnosis.telemetry_trend import GpuTrend, advance_counter, advance_spell
+from gpuwatchd.diagnosis.telemetry_trend import GpuTrend, advance_counter, advance_period
 from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.model.findings import Finding, Severity
 from gpuwatchd.model.gpu import Gpu
@@ -109,7 +109,7 @@ class GpuChecks:
         if reasons.keys().isdisjoint(_HARDWARE_SLOWDOWNS):
             return
         active = [reason for reason in _HARDWARE_SLOWDOWNS if reasons.get(reason)]
-        self._slowdown = advance_spell(self._slowdown, now) if active else None
+        self._slowdown = advance_period(self._slowdown, now) if active else None
         if self._slowdown is None or now - self._slowdown.since >= self._thresholds.slowdown_for:
             summary = (
                 f"The hardware has been slowing the GPU down for {self._thresholds.slowdown_for} or more"

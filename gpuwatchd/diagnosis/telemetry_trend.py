@@ -24,7 +24,7 @@ class Counter(Struct, frozen=True, omit_defaults=True):
         return sum(rise for _, rise in self.rises)
 
 
-class Spell(Struct, frozen=True):
+class Period(Struct, frozen=True):
     since: Timestamp
     seen: Timestamp
 
@@ -32,7 +32,7 @@ class Spell(Struct, frozen=True):
 class GpuTrend(Struct, frozen=True, kw_only=True, omit_defaults=True):
     uuid: str | None = None
     counters: dict[str, Counter] = {}
-    slowdown: Spell | None = None
+    slowdown: Period | None = None
     # The links that have been up in this boot.
     links: tuple[str, ...] = ()
     # The cause and subject of each finding that no good reading has ended yet.
@@ -58,7 +58,7 @@ def advance_counter(before: Counter | None, value: int, now: float, window: floa
     return Counter(value, moment, tuple(rises.items()))
 
 
-def advance_spell(before: Spell | None, now: float) -> Spell:
+def advance_period(before: Period | None, now: float) -> Period:
     if before is None or not 0 <= now - before.seen <= _LONGEST_GAP_SECONDS:
-        return Spell(now, now)
+        return Period(now, now)
     return replace(before, seen=now)

@@ -5,7 +5,7 @@ from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.engine.host_watcher import HostWatcher
 from gpuwatchd.engine.round_runner import RoundRunner
 from gpuwatchd.probing.driver_access import DriverAccess
-from gpuwatchd.probing.leases import Turns
+from gpuwatchd.probing.leases import Leases
 from gpuwatchd.state.storage.database import Store
 
 
@@ -20,9 +20,9 @@ class Engine:
         self.store = store
         self.classifier = classifier
         driver = DriverAccess(configuration, store)
-        self.turns = Turns(configuration, store, driver)
-        self.host = HostWatcher(configuration, store, classifier, driver, self.turns)
-        self.rounds = RoundRunner(configuration, store, classifier, self.host, self.turns)
+        self.leases = Leases(configuration, store, driver)
+        self.host = HostWatcher(configuration, store, classifier, driver, self.leases)
+        self.rounds = RoundRunner(configuration, store, classifier, self.host, self.leases)
 
     def close(self) -> None:
         self.host.close()

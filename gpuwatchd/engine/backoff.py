@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import Visit
+from gpuwatchd.model.results import ProbeRun
 
 # More doublings than any duration has room for.
 _ATTEMPTS_KEPT = 64
@@ -50,12 +50,12 @@ class Backoff:
         """Allow every GPU one attempt now. Those made so far still count."""
         self._not_before.clear()
 
-    def note_round(self, visits: Sequence[Visit], still_due: Callable[[Gpu], bool]) -> None:
+    def note_round(self, probe_runs: Sequence[ProbeRun], still_due: Callable[[Gpu], bool]) -> None:
         """`still_due` catches a GPU that whole rounds do not satisfy, which would otherwise never rest."""
-        for gpu in {visit.gpu.id: visit.gpu for visit in visits}.values():
-            own = [visit for visit in visits if visit.gpu.id == gpu.id]
-            if not any(visit.interruption for visit in own) and not still_due(gpu):
+        for gpu in {probe_run.gpu.id: probe_run.gpu for probe_run in probe_runs}.values():
+            own = [probe_run for probe_run in probe_runs if probe_run.gpu.id == gpu.id]
+            if not any(probe_run.interruption for probe_run in own) and not still_due(gpu):
                 self._attempts.pop(gpu.id, None)
-            elif any(visit.started_worker for visit in own):
+            elif any(probe_run.started_worker for probe_run in own):
                 self.count_attempt(gpu.id)
             self.start_wait(gpu.id)

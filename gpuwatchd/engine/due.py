@@ -13,7 +13,7 @@ _LONGEST_SLEEP_SECONDS = 86400
 _ROUNDS_BEFORE_RETRY = 6
 _DOUBT_WAIT_GROWTH = 4
 # An identical GPU's timings stay usable for this many routine runs.
-_TWIN_LIFETIME = 7
+_IDENTICAL_GPU_LIFETIME = 7
 
 # From the time of a run to that of the next scheduled one.
 NextRun = Callable[[float], float]
@@ -47,9 +47,9 @@ def baseline_is_due(baseline: Baseline, last_round: float, next_run: NextRun, in
     return baseline.owes_comparison or clock_was_set_back or (is_later_round and last_round >= due)
 
 
-def twin_is_recent(measured: float, now: float, next_run: NextRun, full_interval: float) -> bool:
+def identical_gpu_is_recent(measured: float, now: float, next_run: NextRun, full_interval: float) -> bool:
     """Whether an identical GPU's measurement can still be compared with. A sparse cron keeps it longer."""
     expiry = measured
-    for _ in range(_TWIN_LIFETIME):
+    for _ in range(_IDENTICAL_GPU_LIFETIME):
         expiry = next_run(expiry)
-    return now < max(expiry, measured + _TWIN_LIFETIME * full_interval)
+    return now < max(expiry, measured + _IDENTICAL_GPU_LIFETIME * full_interval)

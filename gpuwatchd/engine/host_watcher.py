@@ -12,9 +12,9 @@ from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.probing.driver_access import DriverAccess
-from gpuwatchd.probing.leases import Turns
+from gpuwatchd.probing.leases import Leases
 from gpuwatchd.state.conditions.storms import close_storms
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.inventory import remembered_gpus, take_inventory
 from gpuwatchd.state.pauses import expire_holds
 from gpuwatchd.state.storage.database import Store
@@ -32,7 +32,7 @@ class HostWatcher:
         store: Store,
         classifier: Classifier,
         driver: DriverAccess,
-        turns: Turns,
+        leases: Leases,
     ) -> None:
         self.gpus: Sequence[Gpu] = ()
         # The latest one. None before the first, and while the host is paused.
@@ -42,12 +42,12 @@ class HostWatcher:
         self._configuration = configuration
         self._store = store
         self._driver = driver
-        self._turns = turns
+        self._leases = leases
         self._kernel = KernelWatch(configuration.sysroot, store, classifier)
         self._observing = threading.Lock()
         self._sampled = 0.0
         # When the latest sample that also took the Xid events began.
-        self._full_look_began = 0.0
+        self._full_sample_began = 0.0
         self._closed = False
 
     @property
@@ -58,12 +58,12 @@ class HostWatcher:
         return self.sample if time.monotonic() - self._sampled < limit else None
 
     @property
-    def has_looked(self) -> bool:
+    def has_sampled(self) -> bool:
         return self._sampled > 0
 
     @property
     def paused(self) -> bool:
-        return self.has_looked and self.sample is None
+        return self.has_sampled and self.sample is None
 
     def observe(self, *, with_xid_events: bool = False) -> None:
         """Read the host and judge it. NVML tells each listener of an Xid, so only one may count it."""
@@ -71,30 +71,30 @@ class HostWatcher:
         asked = time.monotonic()
         with self._observing:
             # Each GPU's workers ask for readings of all. Those that queued behind one look share the next.
-            if self._closed or self._full_look_began > asked:
+            if self._closed or self._full_sample_began > asked:
                 return
             began = time.monotonic()
             this_boot = boot_id(str(sysroot))
-            with open_book(self._store, this_boot) as book:
-                expire_holds(book, sysroot)
-                close_storms(book)
+            with open_transaction(self._store, this_boot) as transaction:
+                expire_holds(transaction, sysroot)
+                close_storms(transaction)
             sample = self._driver.sample()
             # Closing cut the sample short, so it says nothing about the host.
             if self._closed:
                 return
-            with open_book(self._store, sample.boot_id if sample else this_boot) as book:
+            with open_transaction(self._store, sample.boot_id if sample else this_boot) as transaction:
                 if sample is None:
-                    self.gpus = remembered_gpus(book.ledger) or self.gpus
+                    self.gpus = remembered_gpus(transaction.state) or self.gpus
                 else:
-                    self.gpus = take_inventory(book.ledger, sample, settings.exclude)
-                    record_sample(book, self.gpus, sample, settings)
+                    self.gpus = take_inventory(transaction.state, sample, settings.exclude)
+                    record_sample(transaction, self.gpus, sample, settings)
                 self.sample, self._sampled = sample, time.monotonic()
             self.overdue.update(gpu.id for gpu in self.gpus if gpu.state not in ("ready", "suspended"))
             self.read_kernel_log()
             if sample and with_xid_events and settings.logs.kernel:
-                self._owe_rounds(self._kernel.take_xids(self.gpus, sample))
+                self._mark_overdue(self._kernel.take_xids(self.gpus, sample))
             if with_xid_events:
-                self._full_look_began = began
+                self._full_sample_began = began
 
     def read_kernel_log(self) -> bool:
         """Return whether it held news."""
@@ -102,7 +102,7 @@ class HostWatcher:
         if sample is None or self._closed or not self._configuration.settings.logs.kernel:
             return False
         news = self._kernel.poll(self.gpus, sample)
-        self._owe_rounds(news)
+        self._mark_overdue(news)
         return bool(news)
 
     def probeable(self) -> list[Gpu]:
@@ -115,9 +115,9 @@ class HostWatcher:
             self._driver.close()
             self._kernel.close()
 
-    def _owe_rounds(self, news: list[KernelFinding]) -> None:
+    def _mark_overdue(self, news: list[KernelFinding]) -> None:
         for found in news:
             if found.user_fault or found.severity != "notice":
                 hit = [gpu for gpu in self.gpus if gpu.pci_address == found.gpu]
-                if not self._turns.caused(hit, found.pid):
+                if not self._leases.caused(hit, found.pid):
                     self.overdue.update(gpu.id for gpu in hit)

@@ -10,15 +10,15 @@ from gpuwatchd.host.job_logs import JobLogs, Positions
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.conditions.storms import note_occurrences
-from gpuwatchd.state.conditions.transaction import open_book
-from gpuwatchd.state.cursors import read_bookmark, write_bookmark
+from gpuwatchd.state.conditions.transaction import open_transaction
+from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
 
 
 class JobWatch:
     def __init__(self, patterns: Sequence[str], store: Store, classifier: Classifier) -> None:
-        with store.reading() as ledger:
-            positions = read_bookmark(ledger, "jobs", Positions) or Positions()
+        with store.reading() as state:
+            positions = read_cursor(state, "jobs", Positions) or Positions()
         self._logs = JobLogs(patterns, positions)
         self._saved = msgspec.json.encode(positions)
         self._store = store
@@ -34,9 +34,9 @@ class JobWatch:
                 failures.append(replace(root, gpu=None, subject="", count=1, evidence=evidence))
         positions = msgspec.json.encode(self._logs.positions)
         if failures or positions != self._saved:
-            with open_book(self._store, None) as book:
-                note_occurrences(book, "job", failures)
-                write_bookmark(book.ledger, "jobs", self._logs.positions)
+            with open_transaction(self._store, None) as transaction:
+                note_occurrences(transaction, "job", failures)
+                write_cursor(transaction.state, "jobs", self._logs.positions)
             self._saved = positions
         return bool(failures)
 

@@ -1,4 +1,4 @@
-"""Entering the kernel's GPU messages in the ledger, each exactly once."""
+"""Entering the kernel's GPU messages in the state, each exactly once."""
 
 import threading
 import time
@@ -18,8 +18,8 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import condition_key
 from gpuwatchd.state.conditions.storms import note_occurrences
-from gpuwatchd.state.conditions.transaction import Book, open_book
-from gpuwatchd.state.cursors import read_bookmark, write_bookmark
+from gpuwatchd.state.conditions.transaction import Transaction, open_transaction
+from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
 
 # The backlog that is there at the start is read whole, since the first verdict rests on it.
@@ -71,10 +71,10 @@ class KernelWatch:
                 if records or problem != self._problem or self._behind:
                     # Not inside the transaction, for which a pause or a worker's lookout would have to wait.
                     matches = self._classify(records, sample)
-                    with open_book(self._store, sample.boot_id) as book:
-                        self._note_access(book, problem)
+                    with open_transaction(self._store, sample.boot_id) as transaction:
+                        self._note_access(transaction, problem)
                         if problem is None:
-                            live += _take_in(book, records, matches, gpus, sample, at_end=not behind)
+                            live += _take_in(transaction, records, matches, gpus, sample, at_end=not behind)
                 self._problem, self._behind = problem, behind
                 if not behind or (not backlog and time.monotonic() > deadline):
                     break
@@ -86,29 +86,29 @@ class KernelWatch:
             return []
         matches = (self._classifier.match_xid(event.code, event.gpu) for event in sample.xid_events)
         found = [match for match in matches if match]
-        with open_book(self._store, sample.boot_id) as book:
-            position = _position(book)
+        with open_transaction(self._store, sample.boot_id) as transaction:
+            position = _position(transaction)
             position.from_nvml = dict(Counter(position.from_nvml) + Counter(map(_xid_key, found)))
-            write_bookmark(book.ledger, "kernel", position)
-            return _enter(book, found, gpus)
+            write_cursor(transaction.state, "kernel", position)
+            return _enter(transaction, found, gpus)
 
     def close(self) -> None:
         with self._mutex:
             self._log.close()
 
-    def _note_access(self, book: Book, problem: str | None) -> None:
+    def _note_access(self, transaction: Transaction, problem: str | None) -> None:
         findings = [finding("kernel_log_unreadable", evidence=[problem])] if problem else []
-        book.settle("kernel", findings, lambda condition: condition.cause == "kernel_log_unreadable")
+        transaction.settle("kernel", findings, lambda condition: condition.cause == "kernel_log_unreadable")
 
     def _classify(self, records: list[KernelRecord], sample: HostSample) -> _Matches:
-        with self._store.reading() as ledger:
-            known = _position(Book(ledger, 0, sample.boot_id)).sequence
+        with self._store.reading() as state:
+            known = _position(Transaction(state, 0, sample.boot_id)).sequence
         messages = {record.message for record in records if record.message and record.sequence > known}
         return {message: self._classifier.match_kernel(message, sample.pci_paths) for message in messages}
 
 
 def _take_in(
-    book: Book,
+    transaction: Transaction,
     records: list[KernelRecord],
     matches: _Matches,
     gpus: Sequence[Gpu],
@@ -116,7 +116,7 @@ def _take_in(
     *,
     at_end: bool,
 ) -> list[KernelFinding]:
-    position = _position(book)
+    position = _position(transaction)
     history, found, lost = not position.caught_up, [], 0
     for record in records:
         if record.sequence <= position.sequence:
@@ -130,21 +130,21 @@ def _take_in(
         elif match:
             found.append((record, match if match.gpu else located(match, gpus)))
     position.caught_up = position.caught_up or at_end
-    write_bookmark(book.ledger, "kernel", position)
+    write_cursor(transaction.state, "kernel", position)
     if history:
-        _enter_history(book, found, sample)
+        _enter_history(transaction, found, sample)
         return []
     if lost:
-        book.ledger.count("kernel_records_lost", lost)
-    return _enter(book, [match for _, match in found], gpus)
+        transaction.state.count("kernel_records_lost", lost)
+    return _enter(transaction, [match for _, match in found], gpus)
 
 
-def _position(book: Book) -> _Position:
-    stored = read_bookmark(book.ledger, "kernel", _Position)
-    if stored and stored.boot_id == book.boot_id:
+def _position(transaction: Transaction) -> _Position:
+    stored = read_cursor(transaction.state, "kernel", _Position)
+    if stored and stored.boot_id == transaction.boot_id:
         return stored
     # gpuwatchd has run here before, so everything since this boot is news.
-    return _Position(boot_id=book.boot_id, caught_up=stored is not None)
+    return _Position(boot_id=transaction.boot_id, caught_up=stored is not None)
 
 
 def _xid_key(found: KernelFinding) -> str:
@@ -161,47 +161,58 @@ def _collapsed(findings: Iterable[KernelFinding]) -> list[KernelFinding]:
     return list(kinds.values())
 
 
-def _enter_history(book: Book, found: list[tuple[KernelRecord, KernelFinding]], sample: HostSample) -> None:
+def _enter_history(
+    transaction: Transaction, found: list[tuple[KernelRecord, KernelFinding]], sample: HostSample
+) -> None:
     uptimes = {(match.gpu, match.rule, match.xid): record.uptime_seconds for record, match in found}
     for match in _collapsed(match for _, match in found):
         uptime = uptimes[match.gpu, match.rule, match.xid]
         age = max(0.0, (sample.uptime_seconds or uptime) - uptime)
-        then = Book(book.ledger, book.now - age, book.boot_id)
+        then = Transaction(transaction.state, transaction.now - age, transaction.boot_id)
         then.note("failure", match, "kernel", reason="from before gpuwatchd first read the kernel's log")
 
 
-def _enter(book: Book, findings: list[KernelFinding], gpus: Sequence[Gpu]) -> list[KernelFinding]:
+def _enter(
+    transaction: Transaction, findings: list[KernelFinding], gpus: Sequence[Gpu]
+) -> list[KernelFinding]:
     collapsed = _collapsed(findings)
     occurred: list[Finding] = [found for found in collapsed if not found.recovered]
-    note_occurrences(book, "kernel", occurred)
+    note_occurrences(transaction, "kernel", occurred)
     for found in collapsed:
         if found.recovered:
-            _note_recovery(book, found)
+            _note_recovery(transaction, found)
         if condition := lasting(found, gpus):
-            _hold(book, condition)
+            _raise(transaction, condition)
     return collapsed
 
 
-def _hold(book: Book, found: KernelFinding) -> None:
+def _raise(transaction: Transaction, found: KernelFinding) -> None:
     found = replace(found, subject="")
-    current = book.ledger.conditions.get(condition_key(found, "kernel"))
+    current = transaction.state.conditions.get(condition_key(found, "kernel"))
     escalates_at = current.escalates_at if current else None
     if found.recovering and found.severity == "critical":
-        found, escalates_at = replace(found, severity="warning"), escalates_at or book.now + _RECOVERY_SECONDS
+        found, escalates_at = (
+            replace(found, severity="warning"),
+            escalates_at or transaction.now + _RECOVERY_SECONDS,
+        )
     count = found.count + (current.count if current else 0)
     # A milder message does not take back a graver one. A recovery only ends it.
     keep = current and (
         found.recovered or SEVERITIES.index(current.severity) > SEVERITIES.index(found.severity)
     )
     shown: Finding = current if current and keep else found
-    book.hold(replace(shown, count=count), "kernel", cleared_by=clearing_of(shown), escalates_at=escalates_at)
+    transaction.raise_condition(
+        replace(shown, count=count), "kernel", cleared_by=clearing_of(shown), escalates_at=escalates_at
+    )
 
 
-def _note_recovery(book: Book, recovery: KernelFinding) -> None:
-    for condition in book.conditions("kernel"):
+def _note_recovery(transaction: Transaction, recovery: KernelFinding) -> None:
+    for condition in transaction.conditions("kernel"):
         if recovery.gpu not in (None, condition.gpu):
             continue
         if condition.cause in ("gpu_hang", "firmware_error"):
-            book.hold(replace(condition, severity="warning"), "kernel", cleared_by=condition.cleared_by)
+            transaction.raise_condition(
+                replace(condition, severity="warning"), "kernel", cleared_by=condition.cleared_by
+            )
         elif recovery.reset:
-            book.note_reset(condition)
+            transaction.note_reset(condition)

@@ -32,20 +32,20 @@ def observed_engine(configuration: Configuration) -> Iterator[Engine]:
 def check_once(engine: Engine, gpu_names: Sequence[str], plan: RoundPlan) -> Status:
     """The verdict on the named GPUs, or on all, with this round's results."""
     chosen = find_managed_gpus(engine.host.gpus, gpu_names) if gpu_names else list(engine.host.gpus)
-    visits = engine.rounds.run([gpu for gpu in engine.host.probeable() if gpu in chosen], plan)
+    probe_runs = engine.rounds.run([gpu for gpu in engine.host.probeable() if gpu in chosen], plan)
     if plan.probes and not plan.stop.is_set():
         # The verdict needs a fresh reading, and one taken after the load shows more.
         engine.host.observe()
     # multi_gpu waits for every GPU, and one busy neighbour must not make the others unknown.
-    with engine.rounds.verdict(
+    with engine.rounds.report(
         [probe for probe in plan.probes if probe != MULTI_GPU] or plan.probes
-    ) as verdict:
-        status = verdict.status(time.time(), [engine.store.error] if engine.store.error else [])
+    ) as report:
+        status = report.status(time.time(), [engine.store.error] if engine.store.error else [])
     if gpu_names:
         status = _narrowed(
             status, {gpu.id for gpu in chosen} | {gpu.pci_address for gpu in chosen}, gpu_names
         )
-    return replace(status, results=tuple(result for visit in visits for result in visit.results))
+    return replace(status, results=tuple(result for probe_run in probe_runs for result in probe_run.results))
 
 
 def require_evidence_of_torch(engine: Engine, status: Status) -> None:

@@ -18,7 +18,7 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.results import STARTUP
 from gpuwatchd.probing.interpreter import check_startable, refuse_foreign_script
-from gpuwatchd.probing.preemption import Lookout
+from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.worker.cases import FULL_PROBES, LAYERS_PROBE
 
@@ -66,9 +66,9 @@ def _only_on_the_host(configuration: Configuration, probe: str) -> bool:
 def require_torch(configuration: Configuration) -> None:
     """Refuse when environments are named and none has torch. With none named, telemetry is still of use."""
     settings = replace(configuration.settings.probes, startup_timeout=_LOCATE_TIMEOUT)
-    lookout = Lookout(f"{WORKER_TAG_PREFIX}locate", lambda: None)
+    preemptor = Preemptor(f"{WORKER_TAG_PREFIX}locate", lambda: None)
     for environment in configuration.environments:
-        if environment.kind == "default" or run_worker(environment, "locate", settings, lookout).has_torch:
+        if environment.kind == "default" or run_worker(environment, "locate", settings, preemptor).has_torch:
             return
     raise no_torch_error(configuration.environments)
 

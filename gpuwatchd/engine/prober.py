@@ -1,4 +1,4 @@
-"""Probing GPUs side by side: on each, a visit by every environment."""
+"""Probing GPUs side by side: on each, a probe run by every environment."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -20,13 +20,13 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import probe_key
-from gpuwatchd.model.results import MULTI_GPU, STARTUP, Visit
+from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.leases import Turn, Turns
+from gpuwatchd.probing.leases import Lease, Leases
 from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.rotation import ROTATED_PROBE
-from gpuwatchd.probing.runner import Visitor, skipped_visit
+from gpuwatchd.probing.runner import ProbeRunner, skipped_probe_run
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.worker.cases import Case
 
@@ -40,12 +40,12 @@ class Prober:
 
     configuration: Configuration
     store: Store
-    turns: Turns
+    leases: Leases
     classifier: Classifier
     sample: HostSample
     plan: RoundPlan
     # Called from several threads, while the turn on that GPU still lasts.
-    on_visit: Callable[[Visit], None]
+    on_probe_run: Callable[[ProbeRun], None]
     # With these, each worker also inspects its environment.
     inspection_options: dict[str, Any] | None = None
 
@@ -57,41 +57,46 @@ class Prober:
         for probes, at_once in ((others, settings.probes.parallel), (models, 1)):
             with ThreadPoolExecutor(at_once, "probe") as pool:
                 try:
-                    list(pool.map(self._take_turn, ([gpu] for gpu in gpus if probes), repeat(probes)))
+                    list(pool.map(self._take_lease, ([gpu] for gpu in gpus if probes), repeat(probes)))
                 except BaseException:
                     self.plan.stop.set()
                     raise
         for group in peer_groups(gpus) if MULTI_GPU in self.plan.probes else ():
-            self._take_turn(group, [MULTI_GPU])
+            self._take_lease(group, [MULTI_GPU])
 
-    def _take_turn(self, gpus: Sequence[Gpu], probes: Sequence[str]) -> None:
-        with self.turns.take(gpus, self.plan) as turn:
+    def _take_lease(self, gpus: Sequence[Gpu], probes: Sequence[str]) -> None:
+        with self.leases.take(gpus, self.plan) as lease:
             if MULTI_GPU in probes and lacks_its_peers(gpus, self.sample.gpus):
-                turn.refusal = "needs a second GPU; name one too, or none"
+                lease.refusal = "needs a second GPU; name one too, or none"
             for environment in self.configuration.environments:
                 if self.plan.environments is not None and environment.name not in self.plan.environments:
                     continue
-                visit = self._visit(gpus, environment, probes, turn)
+                probe_run = self._probe_run(gpus, environment, probes, lease)
                 for gpu in gpus:
-                    results = tuple(replace(result, gpu=gpu.id) for result in visit.results)
+                    results = tuple(replace(result, gpu=gpu.id) for result in probe_run.results)
                     # The worker describes only its first GPU.
-                    self.on_visit(
+                    self.on_probe_run(
                         replace(
-                            visit, gpu=gpu, results=results, device=visit.device if gpu is gpus[0] else None
+                            probe_run,
+                            gpu=gpu,
+                            results=results,
+                            device=probe_run.device if gpu is gpus[0] else None,
                         )
                     )
 
-    def _visit(
-        self, gpus: Sequence[Gpu], environment: Environment, probes: Sequence[str], turn: Turn
-    ) -> Visit:
+    def _probe_run(
+        self, gpus: Sequence[Gpu], environment: Environment, probes: Sequence[str], lease: Lease
+    ) -> ProbeRun:
         gpu, plan = gpus[0], self.plan
-        if turn.refusal:
-            return skipped_visit(gpu, environment, probes, turn.refusal)
-        turn.on_case = plan.on_case and partial(plan.on_case, gpu.id, environment.name)
+        if lease.refusal:
+            return skipped_probe_run(gpu, environment, probes, lease.refusal)
+        lease.on_case = plan.on_case and partial(plan.on_case, gpu.id, environment.name)
         reader = AttemptReader(gpu, environment, plan.seed, self.classifier)
         settings = self.configuration.settings.probes
-        visitor = Visitor(reader, settings, turn, self.inspection_options, gpus[1:], turn.free_bytes[gpu.id])
-        small = turn.beside_holder or gpu.vendor == "cpu"
+        probe_runner = ProbeRunner(
+            reader, settings, lease, self.inspection_options, gpus[1:], lease.free_bytes[gpu.id]
+        )
+        small = lease.beside_idle_process or gpu.vendor == "cpu"
         cases = [
             case
             for probe in probes
@@ -103,23 +108,29 @@ class Prober:
                 unattended=plan.unattended,
             )
         ]
-        withheld = self._withheld(gpus, environment)
-        excuses = {case.key: why for case in cases if (why := self._excuse(case, gpus, environment, turn))}
-        deferred = self._deferred(gpu, environment, cases).difference(withheld, excuses)
-        visit = visitor.visit([case for case in cases if case.key not in deferred], withheld | excuses)
-        visit = replace(visit, withheld=frozenset(withheld.keys() - excuses), deferred=deferred)
-        turn.note_survivors(visitor.survivors)
-        if just_booted(self.sample) and _driver_not_ready(visit):
-            return replace(skipped_visit(gpu, environment, probes, _JUST_BOOTED), started_worker=True)
-        return visit
+        suspended = self._suspended(gpus, environment)
+        skip_reasons = {
+            case.key: why for case in cases if (why := self._skip_reason(case, gpus, environment, lease))
+        }
+        deferred = self._deferred(gpu, environment, cases).difference(suspended, skip_reasons)
+        probe_run = probe_runner.probe_run(
+            [case for case in cases if case.key not in deferred], suspended | skip_reasons
+        )
+        probe_run = replace(
+            probe_run, suspended=frozenset(suspended.keys() - skip_reasons), deferred=deferred
+        )
+        lease.note_survivors(probe_runner.survivors)
+        if just_booted(self.sample) and _driver_not_ready(probe_run):
+            return replace(skipped_probe_run(gpu, environment, probes, _JUST_BOOTED), started_worker=True)
+        return probe_run
 
     def _deferred(self, gpu: Gpu, environment: Environment, cases: Sequence[Case]) -> frozenset[str]:
         if self.plan.rotation is None:
             return frozenset()
-        with self.store.reading() as ledger:
-            known = ledger.environments.get(environment.name)
-            record = ledger.probes.get(probe_key(gpu.id, environment.name, ROTATED_PROBE))
-            conditions = list(ledger.conditions.values())
+        with self.store.reading() as state:
+            known = state.environments.get(environment.name)
+            record = state.probes.get(probe_key(gpu.id, environment.name, ROTATED_PROBE))
+            conditions = list(state.conditions.values())
         stack = stack_fingerprint(
             gpu, self.sample.kernel_release, environment, known.software if known else None
         )
@@ -128,29 +139,31 @@ class Prober:
         )
         return self.plan.rotation.deferred(cases, current, conditions, time.time())
 
-    def _withheld(self, gpus: Sequence[Gpu], environment: Environment) -> dict[str, str]:
+    def _suspended(self, gpus: Sequence[Gpu], environment: Environment) -> dict[str, str]:
         """Cases that are known to fail and would do harm, each with the reason."""
-        withheld: dict[str, str] = {}
-        with self.store.reading() as ledger:
+        suspended: dict[str, str] = {}
+        with self.store.reading() as state:
             for gpu in gpus:
-                withheld |= self.plan.resting(ledger, gpu.id, environment.name, time.time())
-                for condition in ledger.conditions.values():
+                suspended |= self.plan.backed_off(state, gpu.id, environment.name, time.time())
+                for condition in state.conditions.values():
                     if condition.suspends and (condition.gpu, condition.environment) == (
                         gpu.id,
                         environment.name,
                     ):
-                        withheld |= dict.fromkeys(condition.cases, _SUSPENDED)
-        return withheld
+                        suspended |= dict.fromkeys(condition.cases, _SUSPENDED)
+        return suspended
 
-    def _excuse(self, case: Case, gpus: Sequence[Gpu], environment: Environment, turn: Turn) -> str | None:
-        """Why a case has no business in this visit."""
+    def _skip_reason(
+        self, case: Case, gpus: Sequence[Gpu], environment: Environment, lease: Lease
+    ) -> str | None:
+        """Why a case has no business in this probe run."""
         if not runs_in(self.configuration, case.probe, environment.name):
             return "configured for other environments"
         if case.probe == MULTI_GPU and len(gpus) == 1 and gpus[0].vendor != "cpu":
             return "needs two whole GPUs of one vendor"
-        if turn.exclusive and case.variant in ("all_reduce", "script"):
+        if lease.exclusive and case.variant in ("all_reduce", "script"):
             return "needs a second process on the GPU, which exclusive compute mode forbids"
-        if turn.beside_holder and case.sizes_itself:
+        if lease.beside_idle_process and case.sizes_itself:
             return "another process holds the GPU, so only tiny cases run"
         reasons = (
             reason_to_skip(self.configuration.settings.silence, gpu, environment.name, case.key)
@@ -159,8 +172,8 @@ class Prober:
         return next(filter(None, reasons), None)
 
 
-def _driver_not_ready(visit: Visit) -> bool:
+def _driver_not_ready(probe_run: ProbeRun) -> bool:
     failed_starts = [
-        visit.diagnoses[each.key] for each in visit.results if each.counts and each.case == STARTUP
+        probe_run.diagnoses[each.key] for each in probe_run.results if each.counts and each.case == STARTUP
     ]
-    return any(map(may_be_too_early, failed_starts)) and visit.gpu.vendor != "cpu"
+    return any(map(may_be_too_early, failed_starts)) and probe_run.gpu.vendor != "cpu"

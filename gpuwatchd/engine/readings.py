@@ -1,4 +1,4 @@
-"""Entering a sample of the host in the ledger."""
+"""Entering a sample of the host in the state."""
 
 from collections.abc import Sequence
 
@@ -10,65 +10,72 @@ from gpuwatchd.diagnosis.telemetry import Trend, judge_telemetry
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
-from gpuwatchd.state.conditions.transaction import Book
-from gpuwatchd.state.cursors import TREND, read_bookmark, write_bookmark
+from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.cursors import TREND, read_cursor, write_cursor
 from gpuwatchd.state.pauses import maintenance_hold
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.
 _KERNEL_FAULT_MINIMUM_SECONDS = 300
 
 
-def record_sample(book: Book, gpus: Sequence[Gpu], sample: HostSample, settings: Settings) -> None:
-    _record_states(book, gpus, sample)
+def record_sample(
+    transaction: Transaction, gpus: Sequence[Gpu], sample: HostSample, settings: Settings
+) -> None:
+    _record_states(transaction, gpus, sample)
     verdict = judge_telemetry(
-        sample, read_bookmark(book.ledger, TREND, Trend) or Trend(), settings.thresholds
+        sample, read_cursor(transaction.state, TREND, Trend) or Trend(), settings.thresholds
     )
-    write_bookmark(book.ledger, TREND, verdict.trend)
+    write_cursor(transaction.state, TREND, verdict.trend)
 
     def assessed(condition: Condition) -> bool:
         return (condition.gpu, condition.cause) in verdict.assessed
 
-    book.settle("telemetry", verdict.findings, assessed)
+    transaction.settle("telemetry", verdict.findings, assessed)
     working = {gpu.id for gpu in gpus if gpu.state in WORKING}
-    for condition in book.conditions("kernel"):
+    for condition in transaction.conditions("kernel"):
         judged = assessed(condition) or (condition.cause == "gpu_lost" and condition.gpu in working)
         confirmed = any(
             (found.gpu, found.cause) == (condition.gpu, condition.cause) for found in verdict.findings
         )
         settled = (
-            condition.boot_id != book.boot_id
-            or book.now - condition.last_seen > _KERNEL_FAULT_MINIMUM_SECONDS
+            condition.boot_id != transaction.boot_id
+            or transaction.now - condition.last_seen > _KERNEL_FAULT_MINIMUM_SECONDS
         )
         if "reading" in condition.cleared_by and judged and settled and not confirmed:
-            book.clear(condition, "a good reading")
-    _record_passing_of_time(book, settings)
+            transaction.clear(condition, "a good reading")
+    _record_passing_of_time(transaction, settings)
 
 
-def _record_states(book: Book, gpus: Sequence[Gpu], sample: HostSample) -> None:
-    hung_since = {each.gpu: each.since for each in book.conditions("inventory") if each.cause == "gpu_hang"}
-    watched = [gpu for gpu in gpus if not maintenance_hold(book.ledger.holds.values(), gpu)]
+def _record_states(transaction: Transaction, gpus: Sequence[Gpu], sample: HostSample) -> None:
+    hung_since = {
+        each.gpu: each.since for each in transaction.conditions("inventory") if each.cause == "gpu_hang"
+    }
+    watched = [gpu for gpu in gpus if not maintenance_hold(transaction.state.holds.values(), gpu)]
     findings = [
         found
         for gpu in watched
-        if (found := state_finding(gpu, sample, book.now - hung_since.get(gpu.id, book.now)))
+        if (found := state_finding(gpu, sample, transaction.now - hung_since.get(gpu.id, transaction.now)))
     ]
     # A GPU that is now broken in another way has that finding in place of the old one.
     judged = {gpu.id for gpu in watched if gpu.state in WORKING}
     judged |= {found.gpu or "" for found in findings if found.severity == "critical"}
-    book.settle("inventory", findings, lambda condition: condition.gpu in judged)
+    transaction.settle("inventory", findings, lambda condition: condition.gpu in judged)
 
 
-def _record_passing_of_time(book: Book, settings: Settings) -> None:
-    for condition in book.conditions():
-        rebooted = condition.boot_id != book.boot_id
+def _record_passing_of_time(transaction: Transaction, settings: Settings) -> None:
+    for condition in transaction.conditions():
+        rebooted = condition.boot_id != transaction.boot_id
         if rebooted and "reboot" in condition.cleared_by:
-            book.clear(condition, "a reboot")
-        elif condition.expires_at is not None and book.now >= condition.expires_at:
-            book.clear(condition, "it ran out")
-        elif "quiet" in condition.cleared_by and book.now - condition.last_seen > settings.logs.quiet_period:
-            book.clear(condition, f"{settings.logs.quiet_period} without it")
-        elif condition.escalates_at is not None and book.now >= condition.escalates_at:
+            transaction.clear(condition, "a reboot")
+        elif condition.expires_at is not None and transaction.now >= condition.expires_at:
+            transaction.clear(condition, "it ran out")
+        elif (
+            "quiet" in condition.cleared_by
+            and transaction.now - condition.last_seen > settings.logs.quiet_period
+        ):
+            transaction.clear(condition, f"{settings.logs.quiet_period} without it")
+        elif condition.escalates_at is not None and transaction.now >= condition.escalates_at:
             unrecovered = replace(condition, severity="critical")
-            book.hold(unrecovered, condition.source, cleared_by=condition.cleared_by)
+            transaction.raise_condition(unrecovered, condition.source, cleared_by=condition.cleared_by)
         elif rebooted:
-            book.note_reset(condition)
+            transaction.note_reset(condition)

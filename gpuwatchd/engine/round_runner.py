@@ -6,19 +6,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.engine.host_watcher import HostWatcher
-from gpuwatchd.engine.probe_records import record_visit
+from gpuwatchd.engine.probe_records import record_probe_run
 from gpuwatchd.engine.prober import Prober
 from gpuwatchd.engine.stack_records import Inspector
-from gpuwatchd.engine.status import Verdict
+from gpuwatchd.engine.status import HealthReport
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.environment import Software
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.results import ALL_CASES, Result, Visit
-from gpuwatchd.probing.leases import Turns
+from gpuwatchd.model.results import ALL_CASES, ProbeRun, Result
+from gpuwatchd.probing.leases import Leases
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.probing.runner import skipped_visit
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.probing.runner import skipped_probe_run
+from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.storage.database import Store
 
 
@@ -31,7 +31,7 @@ class RoundRunner:
         store: Store,
         classifier: Classifier,
         host: HostWatcher,
-        turns: Turns,
+        leases: Leases,
     ) -> None:
         # The environments that the latest round found without torch.
         self.without_torch: set[str] = set()
@@ -41,7 +41,7 @@ class RoundRunner:
         self._store = store
         self._classifier = classifier
         self._host = host
-        self._turns = turns
+        self._leases = leases
         self._skips: dict[str, Sequence[Result]] = {}
 
     def run(
@@ -51,13 +51,13 @@ class RoundRunner:
         *,
         inspect: bool = True,
         on_change: Callable[[], None] = lambda: None,
-    ) -> list[Visit]:
+    ) -> list[ProbeRun]:
         """Probe `gpus` and, with `inspect`, run the stack checks. The host must have been sampled."""
         sample = self._host.sample
         if sample is None:
             environments = self._configuration.environments
             skipped = [
-                skipped_visit(gpu, each, plan.probes, "the host is paused")
+                skipped_probe_run(gpu, each, plan.probes, "the host is paused")
                 for gpu in gpus
                 for each in environments
             ]
@@ -73,28 +73,30 @@ class RoundRunner:
             on_change()
         # A worker on the CPU is not pinned, so it can inspect too, which saves an import of torch.
         options = inspector.options if inspector and list(gpus) == [CPU] and plan.probes else None
-        visits = self._probe(gpus, sample, plan, options, on_change) if plan.probes else []
+        probe_runs = self._probe(gpus, sample, plan, options, on_change) if plan.probes else []
         on_change()
-        self.without_torch = {visit.environment.name for visit in visits if not visit.has_torch}
+        self.without_torch = {
+            probe_run.environment.name for probe_run in probe_runs if not probe_run.has_torch
+        }
         if inspector:
-            self._inspect(inspector, visits if options is not None else None, plan)
+            self._inspect(inspector, probe_runs if options is not None else None, plan)
             on_change()
-        return visits
+        return probe_runs
 
-    def record_failures(self, visit: Visit) -> None:
-        """Enter a visit that was made outside any round."""
+    def record_failures(self, probe_run: ProbeRun) -> None:
+        """Enter a probe run that was made outside any round."""
         self._host.read_kernel_log()
         sample = self._host.sample
         boot = sample.boot_id if sample else boot_id(str(self._configuration.sysroot))
-        self._record([visit], [visit], boot, sample.kernel_release if sample else None)
+        self._record([probe_run], [probe_run], boot, sample.kernel_release if sample else None)
 
     @contextlib.contextmanager
-    def verdict(self, probes: Sequence[str]) -> Iterator[Verdict]:
-        """The ledger stays locked while the verdict is in use."""
-        with self._store.reading() as ledger:
-            yield Verdict(
+    def report(self, probes: Sequence[str]) -> Iterator[HealthReport]:
+        """The state stays locked while the verdict is in use."""
+        with self._store.reading() as state:
+            yield HealthReport(
                 configuration=self._configuration,
-                ledger=ledger,
+                state=state,
                 gpus=self._host.gpus,
                 sample=self._host.fresh_sample,
                 probes=probes,
@@ -108,58 +110,62 @@ class RoundRunner:
         plan: RoundPlan,
         options: dict[str, object] | None,
         on_change: Callable[[], None],
-    ) -> list[Visit]:
-        visits: list[Visit] = []
+    ) -> list[ProbeRun]:
+        probe_runs: list[ProbeRun] = []
         for gpu in gpus if self._is_quick(plan.probes) else ():
             self._host.overdue.discard(gpu.id)
             self._skips.pop(gpu.id, None)
 
-        def finished(visit: Visit) -> None:
-            visits.append(visit)
-            if visit.software:
-                self.software[visit.environment.name] = visit.software
+        def finished(probe_run: ProbeRun) -> None:
+            probe_runs.append(probe_run)
+            if probe_run.software:
+                self.software[probe_run.environment.name] = probe_run.software
             # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
             self._host.read_kernel_log()
-            if not _awaits_witnesses(visit):
-                self._record([visit], [], sample.boot_id, sample.kernel_release)
+            if not _awaits_controls(probe_run):
+                self._record([probe_run], [], sample.boot_id, sample.kernel_release)
                 on_change()
 
         Prober(
             configuration=self._configuration,
             store=self._store,
-            turns=self._turns,
+            leases=self._leases,
             classifier=self._classifier,
             sample=sample,
             plan=plan,
-            on_visit=finished,
+            on_probe_run=finished,
             inspection_options=options,
         ).probe(gpus)
         # Failures wait for the end of the round, because whom to blame depends on how the others fared.
-        self._record(list(filter(_awaits_witnesses, visits)), visits, sample.boot_id, sample.kernel_release)
+        self._record(
+            list(filter(_awaits_controls, probe_runs)), probe_runs, sample.boot_id, sample.kernel_release
+        )
         order = [gpu.id for gpu in gpus]
-        return sorted(visits, key=lambda visit: order.index(visit.gpu.id))
+        return sorted(probe_runs, key=lambda probe_run: order.index(probe_run.gpu.id))
 
     def _record(
-        self, visits: list[Visit], whole_round: list[Visit], boot: str | None, kernel: str | None
+        self, probe_runs: list[ProbeRun], whole_round: list[ProbeRun], boot: str | None, kernel: str | None
     ) -> None:
-        with open_book(self._store, boot) as book:
-            for visit in visits:
-                record_visit(book, visit, whole_round, self._configuration.environment_names, kernel)
-                if self._is_quick(visit.unfinished):
-                    skips = [result for result in visit.results if result.case == ALL_CASES]
+        with open_transaction(self._store, boot) as transaction:
+            for probe_run in probe_runs:
+                record_probe_run(
+                    transaction, probe_run, whole_round, self._configuration.environment_names, kernel
+                )
+                if self._is_quick(probe_run.unfinished):
+                    skips = [result for result in probe_run.results if result.case == ALL_CASES]
                     earlier = [
                         each
-                        for each in self._skips.get(visit.gpu.id, ())
-                        if each.environment != visit.environment.name
+                        for each in self._skips.get(probe_run.gpu.id, ())
+                        if each.environment != probe_run.environment.name
                     ]
-                    self._skips[visit.gpu.id] = [*earlier, *skips]
-                    self._host.overdue.add(visit.gpu.id)
+                    self._skips[probe_run.gpu.id] = [*earlier, *skips]
+                    self._host.overdue.add(probe_run.gpu.id)
 
-    def _inspect(self, inspector: Inspector, cpu_visits: list[Visit] | None, plan: RoundPlan) -> None:
-        if cpu_visits is not None:
-            for visit in cpu_visits:
-                if visit.software and visit.inspection is not None:
-                    inspector.enter(visit.environment, visit.software, visit.inspection)
+    def _inspect(self, inspector: Inspector, cpu_probe_runs: list[ProbeRun] | None, plan: RoundPlan) -> None:
+        if cpu_probe_runs is not None:
+            for probe_run in cpu_probe_runs:
+                if probe_run.software and probe_run.inspection is not None:
+                    inspector.enter(probe_run.environment, probe_run.software, probe_run.inspection)
             return
         for environment in self._configuration.environments:
             if not inspector.check_environment(environment, plan):
@@ -169,7 +175,7 @@ class RoundRunner:
         return any(probe in self._configuration.quick_probes for probe in probes)
 
 
-def _awaits_witnesses(visit: Visit) -> bool:
+def _awaits_controls(probe_run: ProbeRun) -> bool:
     """A failure does, unless it hung a GPU: the host may not live to see the end of the round."""
-    failures = [result for result in visit.results if result.counts]
-    return bool(failures) and (visit.gpu.vendor == "cpu" or not any(result.hung for result in failures))
+    failures = [result for result in probe_run.results if result.counts]
+    return bool(failures) and (probe_run.gpu.vendor == "cpu" or not any(result.hung for result in failures))

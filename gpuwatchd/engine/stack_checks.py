@@ -10,8 +10,8 @@ from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import GpuState
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import HostStack, Inspection
-from gpuwatchd.stack.checks.context import Scene
-from gpuwatchd.stack.checks.judge import host_findings, scene_findings
+from gpuwatchd.stack.checks.context import StackContext
+from gpuwatchd.stack.checks.judge import context_findings, host_findings
 from gpuwatchd.stack.readers.reader import read_host_stack
 
 __all__ = ["environment_findings", "host_findings", "inspection_options", "read_host_stack"]
@@ -43,8 +43,8 @@ def environment_findings(
     sample: HostSample,
 ) -> list[Finding]:
     checked = _validate(inspection)
-    return scene_findings(
-        Scene(
+    return context_findings(
+        StackContext(
             environment=environment,
             software=software,
             inspection=checked,

@@ -17,9 +17,9 @@ from gpuwatchd.model.records import Hold, KnownEnvironment
 from gpuwatchd.model.results import STARTUP
 from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.probing.preemption import Lookout
+from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.pauses import maintenance_hold
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import inspection_lock
@@ -45,9 +45,9 @@ class Inspector:
         self.options = stack_checks.inspection_options(self._host, sample)
 
     def check_host(self) -> None:
-        with open_book(self._store, self._sample.boot_id) as book:
+        with open_transaction(self._store, self._sample.boot_id) as transaction:
             findings = stack_checks.host_findings(self._host, self._sample)
-            book.settle("stack", findings, lambda condition: condition.environment is None)
+            transaction.settle("stack", findings, lambda condition: condition.environment is None)
 
     def check_environment(self, environment: Environment, plan: RoundPlan) -> bool:
         """Inspect it in a worker of its own. Return False if it has no torch."""
@@ -68,10 +68,10 @@ class Inspector:
         return run.has_torch
 
     def enter(self, environment: Environment, software: Software, inspection: dict[str, Any]) -> None:
-        with self._store.reading() as ledger:
+        with self._store.reading() as state:
             opened = {
                 record.gpu: record.device
-                for record in ledger.probes.values()
+                for record in state.probes.values()
                 if record.environment == environment.name and record.device and record.gpu in self._gpus
             }
         findings = stack_checks.environment_findings(
@@ -89,11 +89,11 @@ class Inspector:
                 return None
             # Counting devices opens every GPU of a vendor, held ones too.
             options = self.options | {"countable_vendors": []} if holds else self.options
-            lookout = Lookout(
+            preemptor = Preemptor(
                 plan.tag, lambda: "called off" if plan.stop.is_set() or self._holds() - holds else None
             )
             run = run_worker(
-                environment, "inspect", self._configuration.settings.probes, lookout, options=options
+                environment, "inspect", self._configuration.settings.probes, preemptor, options=options
             )
             lock.note_survivors(run.survivors)
             return run
@@ -101,14 +101,14 @@ class Inspector:
             lock.release()
 
     def _holds(self) -> set[Hold]:
-        with self._store.reading() as ledger:
-            return set(ledger.holds.values())
+        with self._store.reading() as state:
+            return set(state.holds.values())
 
     def _settle(self, environment: Environment, software: Software | None, findings: list[Finding]) -> None:
         name = environment.name
         if just_booted(self._sample):
             findings = [found for found in findings if not may_be_too_early(found)]
-        with open_book(self._store, self._sample.boot_id) as book:
+        with open_transaction(self._store, self._sample.boot_id) as transaction:
             if software:
-                book.ledger.environments[name] = KnownEnvironment(name=name, software=software)
-            book.settle("stack", findings, lambda condition: condition.environment == name)
+                transaction.state.environments[name] = KnownEnvironment(name=name, software=software)
+            transaction.settle("stack", findings, lambda condition: condition.environment == name)

@@ -1,4 +1,4 @@
-"""Putting the ledger and the latest look at the host together into a status."""
+"""Putting the state and the latest look at the host together into a status."""
 
 import socket
 from collections import defaultdict
@@ -29,7 +29,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition, ProbeRecord, probe_key
 from gpuwatchd.model.results import STARTUP, Result
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, Status
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.state.pauses import describe_hold, hold_on, maintenance_hold
@@ -37,9 +37,9 @@ from gpuwatchd.worker.cases import LAYERS_PROBE
 
 
 @dataclass(frozen=True, kw_only=True)
-class Verdict:
+class HealthReport:
     configuration: Configuration
-    ledger: Ledger
+    state: State
     gpus: Sequence[Gpu]
     # None when there is no fresh one.
     sample: HostSample | None
@@ -60,7 +60,7 @@ class Verdict:
         keys = (
             baseline_key(gpu.id, each.name) for gpu in managed for each in self.configuration.environments
         )
-        baselines = [baseline for key in keys if (baseline := self.ledger.baselines.get(key))]
+        baselines = [baseline for key in keys if (baseline := self.state.baselines.get(key))]
         return Status(
             version=__version__,
             host=socket.gethostname(),
@@ -72,7 +72,7 @@ class Verdict:
             unmanaged=tuple(gpu for gpu in self.gpus if gpu.state == "unmanaged"),
             environments=tuple(map(self._environment_status, self.configuration.environments)),
             findings=tuple(findings),
-            holds=tuple(self.ledger.holds.values()),
+            holds=tuple(self.state.holds.values()),
             silences=tuple(
                 SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
             ),
@@ -102,9 +102,7 @@ class Verdict:
     def missing_evidence(self, gpu: Gpu) -> str | None:
         sample = self.sample
         if sample is None:
-            return (
-                "the host is paused" if maintenance_hold(self.ledger.holds.values()) else "no fresh reading"
-            )
+            return "the host is paused" if maintenance_hold(self.state.holds.values()) else "no fresh reading"
         if gpu.state not in WORKING:
             return ("just booted: " if just_booted(sample) else "") + gpu.state_reason
         if not self.probes:
@@ -128,7 +126,7 @@ class Verdict:
         With `as_recorded`, a round counts as whole if it was when it ran.
         """
         for environment in self.configuration.environments:
-            known = self.ledger.environments.get(environment.name)
+            known = self.state.environments.get(environment.name)
             stack = stack_fingerprint(
                 gpu, sample.kernel_release, environment, known.software if known else None
             )
@@ -148,14 +146,14 @@ class Verdict:
         return partitions
 
     def _records(self, gpu: Gpu, environment: Environment, probes: Sequence[str]) -> list[ProbeRecord | None]:
-        return [self.ledger.probes.get(probe_key(gpu.id, environment.name, probe)) for probe in probes]
+        return [self.state.probes.get(probe_key(gpu.id, environment.name, probe)) for probe in probes]
 
     def _conditions(self, managed: Sequence[Gpu]) -> list[Condition]:
         by_id = {gpu.id: gpu for gpu in managed}
         places = {None, *by_id, *(gpu.parent for gpu in managed)}
         shown = [
             apply_silences(self.configuration.settings.silence, condition, by_id.get(condition.gpu or ""))
-            for condition in self.ledger.conditions.values()
+            for condition in self.state.conditions.values()
             if condition.gpu in places and self._is_watched(condition, by_id.get(condition.gpu or ""))
         ]
         return sorted(shown, key=lambda each: (-SEVERITIES.index(each.severity), each.key))
@@ -188,7 +186,7 @@ class Verdict:
             last_probed=max((record.finished for record in records), default=None),
             last_passed=None if None in passes else min(filter(None, passes), default=None),
             waiting=skips[0].message if skips else None,
-            paused=hold_on(self.ledger.holds.values(), gpu) is not None,
+            paused=hold_on(self.state.holds.values(), gpu) is not None,
             identity_confirmed=all(device.identity_confirmed for device in devices) if devices else None,
             readings=self.sample.readings.get(gpu.id) if self.sample else None,
             processes=self.sample.processes.get(gpu.id) if self.sample else None,
@@ -196,7 +194,7 @@ class Verdict:
 
     def _environment_status(self, environment: Environment) -> EnvironmentStatus:
         status = EnvironmentStatus(name=environment.name)
-        if known := self.ledger.environments.get(environment.name):
+        if known := self.state.environments.get(environment.name):
             found = known.software
             return replace(
                 status,
@@ -215,7 +213,7 @@ class Verdict:
             root = self.configuration.settings.sysroot
             where = "This machine" if root == "/" else f"The sysroot {root}"
             notes.append(f"{where} shows no sign of a GPU, so the CPU is probed instead.")
-        if hold := maintenance_hold(self.ledger.holds.values()):
+        if hold := maintenance_hold(self.state.holds.values()):
             notes.append(f"The host is {describe_hold(hold)}. No driver is read until `gpuwatchd resume`.")
         elif self.sample and not managed:
             signs = "; ".join(self.sample.gpu_signs)

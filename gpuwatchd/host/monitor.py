@@ -11,7 +11,13 @@ from gpuwatchd.config.telemetry import TelemetrySettings
 from gpuwatchd.host import machine
 from gpuwatchd.host.inventory import gpu_on_bus, in_state, settle
 from gpuwatchd.host.pci import Bus, BusScanner, pci_paths
-from gpuwatchd.host.protocol import ACTIVITY_SECONDS, SURVEY_TIMEOUTS, ActivityRequest, Survey, SurveyRequest
+from gpuwatchd.host.protocol import (
+    ACTIVITY_SECONDS,
+    SAMPLE_TIMEOUTS,
+    ActivityRequest,
+    SampleRequest,
+    SamplerReport,
+)
 from gpuwatchd.host.sampler_process import SamplerError, SamplerGone, SamplerProcess, SamplerSlot
 from gpuwatchd.host.vendors import all_vendors
 from gpuwatchd.model.activity import Activity, GpuProcess
@@ -76,7 +82,7 @@ class HostMonitor:
             return Activity()
         return replace(activity, processes=activity.processes and self._disclosed(activity.processes))
 
-    def beware_of(self, survivors: list[Survivor]) -> None:
+    def note_survivors(self, survivors: list[Survivor]) -> None:
         """Start no sampler while one of these, left by another process, is still stuck in the driver."""
         self._slot.inherited = survivors
 
@@ -90,13 +96,13 @@ class HostMonitor:
         started = time.monotonic()
         failure = None
         try:
-            survey = self._survey(bus, known, epoch)
+            sampled = self._take_sample(bus, known, epoch)
         except SamplerError as error:
             failure = str(error)
-            survey = self._without_sampler(bus, known, failure)
-        self._undelivered += survey.xid_events
+            sampled = self._without_sampler(bus, known, failure)
+        self._undelivered += sampled.xid_events
         own = CollectorStatus(name="sampler", duration_seconds=time.monotonic() - started, error=failure)
-        found = {gpu.id: gpu for gpu in (*map(gpu_on_bus, bus.gpus), *survey.gpus)}
+        found = {gpu.id: gpu for gpu in (*map(gpu_on_bus, bus.gpus), *sampled.gpus)}
         gpus = settle(found.values(), known, self._exclude)
         self._known = {gpu.id: gpu for gpu in gpus}
         managed = {gpu.id for gpu in gpus if gpu.state != "unmanaged"}
@@ -105,51 +111,51 @@ class HostMonitor:
         return HostSample(
             taken=taken,
             gpus=gpus,
-            gpu_signs=(*survey.gpu_signs, *(f"{path} exists" for path in files)),
-            lost_without_address=tuple(survey.lost_without_address),
+            gpu_signs=(*sampled.gpu_signs, *(f"{path} exists" for path in files)),
+            lost_without_address=tuple(sampled.lost_without_address),
             boot_id=machine.boot_id(self._sysroot),
             uptime_seconds=machine.uptime_seconds(self._sysroot),
             kernel_release=machine.kernel_release(self._sysroot),
             pci_paths={gpu.id: gpu.id for gpu in gpus if gpu.parent is None} | pci_paths(bus),
-            cuda_version=survey.cuda_version,
-            readings={key: value for key, value in survey.readings.items() if key in managed},
-            processes={key: self._disclosed(who) for key, who in survey.processes.items() if key in managed},
-            collectors=tuple(self._dated(status, taken) for status in (own, *survey.collectors)),
+            cuda_version=sampled.cuda_version,
+            readings={key: value for key, value in sampled.readings.items() if key in managed},
+            processes={key: self._disclosed(who) for key, who in sampled.processes.items() if key in managed},
+            collectors=tuple(self._dated(status, taken) for status in (own, *sampled.collectors)),
         )
 
-    def _survey(self, bus: Bus, known: dict[str, Gpu], epoch: int) -> Survey:
+    def _take_sample(self, bus: Bus, known: dict[str, Gpu], epoch: int) -> SamplerReport:
         cards = tuple(gpu for gpu in known.values() if gpu.parent is None)
         timeout = float(self._settings.timeout)
-        request = SurveyRequest(bus=bus, known=cards, exclude=self._exclude, timeout=timeout)
+        request = SampleRequest(bus=bus, known=cards, exclude=self._exclude, timeout=timeout)
         sampler = self._slot.get(epoch)
         try:
-            survey = self._ask(sampler, request)
+            sampled = self._ask(sampler, request)
         except SamplerGone:
             # One that had been working and has died since, perhaps killed by hand, is replaced at once.
             if not sampler.has_answered:
                 raise
-            survey = Survey(outdated=True)
-        if survey.outdated or self._is_restart_due(survey):
-            self._undelivered += survey.xid_events
+            sampled = SamplerReport(outdated=True)
+        if sampled.outdated or self._is_restart_due(sampled):
+            self._undelivered += sampled.xid_events
             self._slot.retire(sampler)
             sampler = self._slot.get(epoch)
-            survey = self._ask(sampler, request)
+            sampled = self._ask(sampler, request)
         for supplement in self._supplements:
-            supplement.add_to(survey, sampler)
-        return survey
+            supplement.add_to(sampled, sampler)
+        return sampled
 
-    def _ask(self, sampler: SamplerProcess, request: SurveyRequest) -> Survey:
-        timeout = SURVEY_TIMEOUTS * request.timeout + (2.0 if sampler.has_answered else _START_SECONDS)
+    def _ask(self, sampler: SamplerProcess, request: SampleRequest) -> SamplerReport:
+        timeout = SAMPLE_TIMEOUTS * request.timeout + (2.0 if sampler.has_answered else _START_SECONDS)
         try:
-            return sampler.ask(request, Survey, timeout)
+            return sampler.ask(request, SamplerReport, timeout)
         except SamplerError:
             self._slot.retire(sampler)
             raise
 
-    def _is_restart_due(self, survey: Survey) -> bool:
+    def _is_restart_due(self, sampled: SamplerReport) -> bool:
         """Whether to try a new sampler on a hung GPU. Each try that does not help doubles the wait."""
         now = time.monotonic()
-        if not survey.stuck_but_killable:
+        if not sampled.stuck_but_killable:
             self._stuck_since, self._restarts = None, 0
             return False
         self._stuck_since = self._stuck_since or now
@@ -160,12 +166,12 @@ class HostMonitor:
         self._stuck_since, self._restarts = None, self._restarts + 1
         return True
 
-    def _without_sampler(self, bus: Bus, known: dict[str, Gpu], failure: str) -> Survey:
+    def _without_sampler(self, bus: Bus, known: dict[str, Gpu], failure: str) -> SamplerReport:
         unasked = [gpu for gpu in map(gpu_on_bus, bus.gpus) if gpu.state == "unreadable"]
         unasked += (gpu for gpu in known.values() if not gpu.on_bus and gpu.parent is None)
         # Without the bus, nothing says that this machine has no GPU.
         signs = [] if bus.visible or unasked else [failure]
-        return Survey(gpus=[in_state(gpu, "unreadable", failure) for gpu in unasked], gpu_signs=signs)
+        return SamplerReport(gpus=[in_state(gpu, "unreadable", failure) for gpu in unasked], gpu_signs=signs)
 
     def _dated(self, status: CollectorStatus, now: float) -> CollectorStatus:
         if status.success:

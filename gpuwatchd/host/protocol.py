@@ -13,11 +13,11 @@ from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
 # The sampler's limit for reading a GPU's activity.
 ACTIVITY_SECONDS = 0.4
-# A survey's longest time, in timeouts: two to open NVML, one for the GPUs and two for everything else.
-SURVEY_TIMEOUTS = 5
+# A sample's longest time, in timeouts: two to open NVML, one for the GPUs and two for everything else.
+SAMPLE_TIMEOUTS = 5
 
 
-class SurveyRequest(Struct, frozen=True, kw_only=True, tag=True):
+class SampleRequest(Struct, frozen=True, kw_only=True, tag=True):
     """A request to list and read every GPU."""
 
     bus: Bus
@@ -27,8 +27,8 @@ class SurveyRequest(Struct, frozen=True, kw_only=True, tag=True):
     timeout: float
 
 
-class Survey(Struct, kw_only=True):
-    """The answer to a SurveyRequest, from one vendor or from all. Most fields go into a HostSample."""
+class SamplerReport(Struct, kw_only=True):
+    """The answer to a SampleRequest, from one vendor or from all. Most fields go into a HostSample."""
 
     gpus: list[Gpu] = []
     gpu_signs: list[str] = []
@@ -77,7 +77,7 @@ class SmiAnswer(Struct, frozen=True, kw_only=True):
     error: str | None = None
 
 
-Request = SurveyRequest | ActivityRequest | SmiRequest
+Request = SampleRequest | ActivityRequest | SmiRequest
 
 
 class Question(Struct, frozen=True):
@@ -92,11 +92,11 @@ class Source(Protocol):
 
     # Whatever may block in the driver goes through these, so that the sampler can report a stuck call.
     calls: Calls
-    # Whether `survey` returns within SURVEY_TIMEOUTS by itself. If not, the sampler gives it a deadline.
+    # Whether `sample` returns within SAMPLE_TIMEOUTS by itself. If not, the sampler gives it a deadline.
     keeps_own_deadlines: bool = False
 
     @abstractmethod
-    def survey(self, request: SurveyRequest) -> Survey:
+    def sample(self, request: SampleRequest) -> SamplerReport:
         """List and read this vendor's GPUs. A card that it leaves out is described from the bus alone."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class Source(Protocol):
         """Who uses one GPU now. The sampler gives it a deadline."""
 
     def is_outdated(self, gpus: list[Gpu]) -> bool:
-        """Whether only a new sampler would read `gpus`, the result of the latest survey, correctly."""
+        """Whether only a new sampler would read `gpus`, the result of the latest sample, correctly."""
         return False
 
     def read_supplement(self, request: SmiRequest) -> SmiAnswer:

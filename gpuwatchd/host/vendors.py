@@ -18,7 +18,7 @@ from gpuwatchd.model.gpu import Gpu
 
 if TYPE_CHECKING:
     from gpuwatchd.config.telemetry import TelemetrySettings
-    from gpuwatchd.host.protocol import Source, Survey
+    from gpuwatchd.host.protocol import SamplerReport, Source
     from gpuwatchd.host.sampler_process import SamplerProcess
 
 
@@ -77,9 +77,9 @@ class Visibility(Struct, frozen=True, kw_only=True):
 
 
 class Supplement(Protocol):
-    """A second library that fills gaps in a survey. It is asked apart, so its crash loses nothing else."""
+    """A second library that fills gaps in a sample. It is asked apart, so its crash loses nothing else."""
 
-    def add_to(self, survey: "Survey", sampler: "SamplerProcess") -> None: ...
+    def add_to(self, sampled: "SamplerReport", sampler: "SamplerProcess") -> None: ...
 
 
 class GpuVendor(Protocol):

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from gpuwatchd.state.storage.connection import FAILURES, companion, peek, write_turn
+from gpuwatchd.state.storage.connection import FAILURES, companion, peek, write_lock
 from gpuwatchd.state.storage.database import DATABASE_NAME
 from gpuwatchd.state.storage.folder import write_atomically
 
@@ -16,7 +16,7 @@ class DatabaseCopy:
         self._version: int | None = None
         self._files: dict[Path, bytes | None] = {}
         if self._path.exists():
-            with write_turn(self._path):
+            with write_lock(self._path):
                 self._version = self._schema_version()
                 paths = (companion(self._path, suffix) for suffix in ("", "-wal", "-shm"))
                 self._files = {path: _read(path) for path in paths}
@@ -24,7 +24,7 @@ class DatabaseCopy:
     def restore_if_migrated(self) -> bool:
         if self._version is None:
             return False
-        with write_turn(self._path):
+        with write_lock(self._path):
             if self._schema_version() in (None, self._version):
                 return False
             for path, data in self._files.items():

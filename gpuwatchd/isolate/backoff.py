@@ -3,73 +3,75 @@
 from gpuwatchd.isolate.evidence import GPU_FAULTS
 from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.records import CrashStreak, IsolationAttempts, ProbeRecord, probe_key
-from gpuwatchd.model.state import Ledger
-from gpuwatchd.state.cursors import CRASH_STREAKS, ISOLATION_ATTEMPTS, read_bookmark, write_bookmark
+from gpuwatchd.model.state import State
+from gpuwatchd.state.cursors import CRASH_STREAKS, ISOLATION_ATTEMPTS, read_cursor, write_cursor
 
 _LONGEST_WAIT_SECONDS = 86400
 _FORGOTTEN_AFTER_SECONDS = 7 * 86400
 _FIRST_RETRY_SECONDS = 60
 _FIRST_REPEAT_SECONDS = 3600
-_ROUNDS_BEFORE_A_REST = 3
+_ROUNDS_BEFORE_BACKOFF = 3
 
 
-def may_attempt(ledger: Ledger, key: str, now: float) -> bool:
-    return now >= _attempts(ledger).get(key, IsolationAttempts()).not_before
+def may_attempt(state: State, key: str, now: float) -> bool:
+    return now >= _attempts(state).get(key, IsolationAttempts()).not_before
 
 
-def note_attempt(ledger: Ledger, key: str, now: float) -> None:
+def note_attempt(state: State, key: str, now: float) -> None:
     """Before the first trial, so that one which takes the whole machine down is not retried at every boot."""
-    known = {k: v for k, v in _attempts(ledger).items() if now - v.not_before < _FORGOTTEN_AFTER_SECONDS}
+    known = {k: v for k, v in _attempts(state).items() if now - v.not_before < _FORGOTTEN_AFTER_SECONDS}
     attempts = known.setdefault(key, IsolationAttempts())
     attempts.unfinished += 1
-    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
-    note_interruption(ledger, key, now)
+    write_cursor(state, ISOLATION_ATTEMPTS, known)
+    note_interruption(state, key, now)
 
 
-def note_interruption(ledger: Ledger, key: str, now: float) -> None:
-    known = _attempts(ledger)
+def note_interruption(state: State, key: str, now: float) -> None:
+    known = _attempts(state)
     attempts = known.setdefault(key, IsolationAttempts())
     attempts.not_before = now + _doubled(_FIRST_RETRY_SECONDS, 2 * (attempts.unfinished - 1))
-    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
+    write_cursor(state, ISOLATION_ATTEMPTS, known)
 
 
-def note_verdict(ledger: Ledger, key: str, now: float) -> None:
+def note_verdict(state: State, key: str, now: float) -> None:
     """A failure that comes back once is isolated again at once. One that keeps coming back waits."""
-    known = _attempts(ledger)
+    known = _attempts(state)
     before = known.get(key, IsolationAttempts()).finished
     wait = _doubled(_FIRST_REPEAT_SECONDS, before - 1) if before else 0
     known[key] = IsolationAttempts(finished=before + 1, not_before=now + wait)
-    write_bookmark(ledger, ISOLATION_ATTEMPTS, known)
+    write_cursor(state, ISOLATION_ATTEMPTS, known)
 
 
-def crashes_to_count(ledger: Ledger) -> bool:
-    return _streaks(ledger) != _next_streaks(ledger, interval=0)
+def crashes_to_count(state: State) -> bool:
+    return _streaks(state) != _next_streaks(state, interval=0)
 
 
-def count_crashes(ledger: Ledger, interval: float) -> None:
+def count_crashes(state: State, interval: float) -> None:
     """Take in the probe records that are new since the last call."""
-    write_bookmark(ledger, CRASH_STREAKS, _next_streaks(ledger, interval))
+    write_cursor(state, CRASH_STREAKS, _next_streaks(state, interval))
 
 
-def resting_cases(ledger: Ledger, gpu_id: str, environment_name: str, now: float) -> dict[str, str]:
+def backed_off_cases(state: State, gpu_id: str, environment_name: str, now: float) -> dict[str, str]:
     """The reason for each case that sits out the daemon's rounds. Clearing its condition ends that."""
-    resting = {}
-    for key, streak in _streaks(ledger).items():
-        record = ledger.probes.get(key)
+    backed_off = {}
+    for key, streak in _streaks(state).items():
+        record = state.probes.get(key)
         if record is None or key != probe_key(gpu_id, environment_name, record.probe):
             continue
-        if now < streak.until and streak.stack == record.stack and _is_held(ledger, record, streak):
+        if now < streak.until and streak.stack == record.stack and _has_condition(state, record, streak):
             reason = (
                 f"resting after crashes in {streak.rounds} rounds running; `gpuwatchd check` still runs it"
             )
-            resting.update(dict.fromkeys(streak.cases, reason))
-    return resting
+            backed_off.update(dict.fromkeys(streak.cases, reason))
+    return backed_off
 
 
-def _next_streaks(ledger: Ledger, interval: float) -> dict[str, CrashStreak]:
-    before = _streaks(ledger)
-    streaks = {key: _extended(before.get(key), record, interval) for key, record in ledger.probes.items()}
-    return {key: each for key, each in streaks.items() if each and _is_held(ledger, ledger.probes[key], each)}
+def _next_streaks(state: State, interval: float) -> dict[str, CrashStreak]:
+    before = _streaks(state)
+    streaks = {key: _extended(before.get(key), record, interval) for key, record in state.probes.items()}
+    return {
+        key: each for key, each in streaks.items() if each and _has_condition(state, state.probes[key], each)
+    }
 
 
 def _extended(streak: CrashStreak | None, record: ProbeRecord, interval: float) -> CrashStreak | None:
@@ -88,21 +90,21 @@ def _extended(streak: CrashStreak | None, record: ProbeRecord, interval: float) 
     backends = {each.backend for each in crashed}
     alike = [each for each in record.results if each.outcome == "skipped" and each.backend in backends]
     rounds = streak.rounds + 1 if streak else 1
-    rest = _doubled(2 * interval, rounds - _ROUNDS_BEFORE_A_REST) if rounds >= _ROUNDS_BEFORE_A_REST else 0
+    wait = _doubled(2 * interval, rounds - _ROUNDS_BEFORE_BACKOFF) if rounds >= _ROUNDS_BEFORE_BACKOFF else 0
     return CrashStreak(
         rounds=rounds,
         cases=[each.key for each in (*crashed, *alike)],
         stack=record.stack,
         seed=crashed[0].seed,
-        until=record.finished + rest,
+        until=record.finished + wait,
     )
 
 
-def _is_held(ledger: Ledger, record: ProbeRecord, streak: CrashStreak) -> bool:
+def _has_condition(state: State, record: ProbeRecord, streak: CrashStreak) -> bool:
     return any(
         (each.gpu, each.environment) == (record.gpu, record.environment)
         and set(each.cases) & set(streak.cases)
-        for each in ledger.conditions.values()
+        for each in state.conditions.values()
     )
 
 
@@ -110,9 +112,9 @@ def _doubled(seconds: float, times: int) -> float:
     return backoff_seconds(seconds, doublings=times, longest=_LONGEST_WAIT_SECONDS)
 
 
-def _attempts(ledger: Ledger) -> dict[str, IsolationAttempts]:
-    return read_bookmark(ledger, ISOLATION_ATTEMPTS, dict[str, IsolationAttempts]) or {}
+def _attempts(state: State) -> dict[str, IsolationAttempts]:
+    return read_cursor(state, ISOLATION_ATTEMPTS, dict[str, IsolationAttempts]) or {}
 
 
-def _streaks(ledger: Ledger) -> dict[str, CrashStreak]:
-    return read_bookmark(ledger, CRASH_STREAKS, dict[str, CrashStreak]) or {}
+def _streaks(state: State) -> dict[str, CrashStreak]:
+    return read_cursor(state, CRASH_STREAKS, dict[str, CrashStreak]) or {}

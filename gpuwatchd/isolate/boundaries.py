@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpuwatchd.isolate.context import Setup
-from gpuwatchd.isolate.evidence import Evidence, Tally
+from gpuwatchd.isolate.evidence import Evidence, TrialCounts
 from gpuwatchd.isolate.results import Boundary
 from gpuwatchd.isolate.steps import dimensions, is_model, resized
 
@@ -29,14 +29,14 @@ class Axis:
     def bracket(self) -> tuple[int, int]:
         """The smallest size that failed, after the largest one below it that was tried, or 0."""
         tried = self._tried()
-        failing = [size for size, tally in tried.items() if tally.failures]
+        failing = [size for size, counts_of in tried.items() if counts_of.failures]
         high = min(failing, default=self.base.case.shape[self.dimension])
         return max((size for size in tried if size < high), default=0), high
 
     def boundary(self) -> Boundary:
         low, high = self.bracket()
         passing = low if low and self.evidence.avoids_it(self.at(low)) else None
-        failing = self.evidence.tally(self.at(high))
+        failing = self.evidence.counts_of(self.at(high))
         steady = failing.failures >= _FAILURES_TO_BELIEVE and not failing.passes
         return Boundary(
             dimension=self.dimension,
@@ -45,16 +45,18 @@ class Axis:
             exact=steady and passing == high - 1,
         )
 
-    def _tried(self) -> dict[int, Tally]:
+    def _tried(self) -> dict[int, TrialCounts]:
         sizes = {each.step.setup.case.shape[self.dimension] for each in self.evidence.observations}
-        return {size: self.evidence.tally(self.at(size)) for size in sizes if self.evidence.of(self.at(size))}
+        return {
+            size: self.evidence.counts_of(self.at(size)) for size in sizes if self.evidence.of(self.at(size))
+        }
 
 
 def narrowed_axes(evidence: Evidence) -> list[Axis]:
     """The bisected sizes, each from the smallest failure of the one before. Empty if intermittent."""
     axes = []
-    base = evidence.scene.start
-    for dimension in [] if evidence.intermittent else dimensions(evidence.scene):
+    base = evidence.context.start
+    for dimension in [] if evidence.intermittent else dimensions(evidence.context):
         axis = Axis(evidence, base, dimension)
         low, high = axis.bracket()
         if low or axis.at(high) != base:
@@ -65,4 +67,4 @@ def narrowed_axes(evidence: Evidence) -> list[Axis]:
 
 def smallest_failing(evidence: Evidence) -> Setup:
     axes = narrowed_axes(evidence)
-    return axes[-1].at(axes[-1].bracket()[1]) if axes else evidence.scene.start
+    return axes[-1].at(axes[-1].bracket()[1]) if axes else evidence.context.start

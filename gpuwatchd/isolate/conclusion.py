@@ -12,7 +12,7 @@ _WORKAROUNDS_NAMED = 3
 
 
 def conclude(evidence: Evidence, *, stopped: str | None = None, seconds: float = 0.0) -> Isolation:
-    scene, own = evidence.scene, evidence.unchanged
+    context, own = evidence.context, evidence.unchanged
     verdict = judge(evidence)
     boundaries = tuple(axis.boundary() for axis in narrowed_axes(evidence))
     found = workarounds(evidence)
@@ -29,13 +29,13 @@ def conclude(evidence: Evidence, *, stopped: str | None = None, seconds: float =
     clauses += [f"the trials stopped because {stopped}"] if stopped else []
     sentence = printable("; ".join(clauses))
     return Isolation(
-        probe=scene.start.case.probe,
-        case=scene.failure.case,
-        gpu=scene.start.gpu.id,
-        environment=scene.start.environment.name,
-        seed=scene.failure.seed,
+        probe=context.start.case.probe,
+        case=context.failure.case,
+        gpu=context.start.gpu.id,
+        environment=context.start.environment.name,
+        seed=context.failure.seed,
         cause=_cause(evidence, verdict.blame),
-        message=scene.failure.message,
+        message=context.failure.message,
         reproduced=bool(own.failures),
         verdict=verdict.kind,
         blame=verdict.blame,
@@ -63,7 +63,7 @@ def _size(boundary: Boundary) -> str:
 
 
 def _cause(evidence: Evidence, blame: str) -> str | None:
-    cause = evidence.scene.failure.cause
+    cause = evidence.context.failure.cause
     return "silent_corruption" if (cause, blame) == ("wrong_result", "hardware") else cause
 
 

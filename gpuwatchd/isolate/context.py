@@ -34,7 +34,7 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scene:
+class TrialContext:
     """The failure to isolate, and the other GPUs and environments that can serve as controls."""
 
     start: Setup
@@ -50,7 +50,7 @@ class Scene:
     def fails_to_start(self) -> bool:
         return self.failure.case == STARTUP
 
-    def is_twin(self, gpu: Gpu) -> bool:
+    def is_identical(self, gpu: Gpu) -> bool:
         return gpu.is_same_model(self.start.gpu)
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from gpuwatchd.isolate.context import Scene, Setup, Step
+from gpuwatchd.isolate.context import Setup, Step, TrialContext
 from gpuwatchd.model.results import STARTUP, Result
 
 # One fault in a kernel surfaces as any of these, depending on which call notices it first.
@@ -26,7 +26,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Tally:
+class TrialCounts:
     """The counts of how the trials of one setup ended."""
 
     failures: int
@@ -51,12 +51,12 @@ class Tally:
 class Evidence:
     """The trials of one isolation so far, and the conclusions that their counts support."""
 
-    scene: Scene
+    context: TrialContext
     observations: list[Observation] = field(default_factory=list)
 
     @property
-    def unchanged(self) -> Tally:
-        return self.tally(self.scene.start)
+    def unchanged(self) -> TrialCounts:
+        return self.counts_of(self.context.start)
 
     @property
     def intermittent(self) -> bool:
@@ -66,22 +66,22 @@ class Evidence:
     @property
     def calls(self) -> tuple[int, int]:
         """How many of the unchanged case's calls gave wrong numbers, and how many it made."""
-        if self.scene.failure.outcome != "wrong_result":
+        if self.context.failure.outcome != "wrong_result":
             return 0, 0
-        results = [each.result for each in self.of(self.scene.start)]
+        results = [each.result for each in self.of(self.context.start)]
         return sum(each.wrong_calls or 0 for each in results), sum(each.calls or 0 for each in results)
 
     def of(self, setup: Setup) -> list[Observation]:
         return [each for each in self.observations if each.step.setup == setup]
 
-    def tally(self, setup: Setup) -> Tally:
+    def counts_of(self, setup: Setup) -> TrialCounts:
         results = [each.result for each in self.of(setup)]
         failures = sum(map(self.is_the_failure, results))
         passes = sum(result.outcome == "pass" for result in results)
-        return Tally(failures, passes, len(results) - failures - passes)
+        return TrialCounts(failures, passes, len(results) - failures - passes)
 
     def is_the_failure(self, result: Result) -> bool:
-        first = self.scene.failure
+        first = self.context.failure
         if not result.failed or result.known_flaw or (result.case == STARTUP) != (first.case == STARTUP):
             return False
         if result.cause == first.cause == "unclassified":
@@ -90,19 +90,19 @@ class Evidence:
 
     def avoids_it(self, setup: Setup, passes: int = PASSES_TO_BELIEVE) -> bool:
         """Whether `setup` passed too often for luck, and while the fault was still there."""
-        tally = self.tally(setup)
-        if not tally.spotless or tally.passes < passes:
+        counts_of = self.counts_of(setup)
+        if not counts_of.spotless or counts_of.passes < passes:
             return False
         if self.intermittent:
             own = self.unchanged
-            luck = math.comb(own.runs, own.failures) / math.comb(own.runs + tally.passes, own.failures)
+            luck = math.comb(own.runs, own.failures) / math.comb(own.runs + counts_of.passes, own.failures)
             return luck <= _LUCK
         last_pass = max(index for index, each in enumerate(self.observations) if each.step.setup == setup)
         return any(map(self.shows_the_fault, self.observations[last_pass:]))
 
     def shows_the_fault(self, observation: Observation) -> bool:
         """Whether it failed in the same way and in the same place."""
-        setup, start = observation.step.setup, self.scene.start
+        setup, start = observation.step.setup, self.context.start
         here = (setup.gpu, setup.environment) == (start.gpu, start.environment)
         return here and self.is_the_failure(observation.result)
 

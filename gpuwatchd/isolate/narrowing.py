@@ -7,15 +7,15 @@ from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.isolate import backoff
 from gpuwatchd.isolate.conclusion import conclude
-from gpuwatchd.isolate.context import Scene, Step
+from gpuwatchd.isolate.context import Step, TrialContext
 from gpuwatchd.isolate.links import with_linked
 from gpuwatchd.isolate.records import record_hang, record_verdict
 from gpuwatchd.isolate.results import Isolation
-from gpuwatchd.isolate.starting_point import probe_failures, scene_of
+from gpuwatchd.isolate.starting_point import context_of, probe_failures
 from gpuwatchd.isolate.trials import Budget, Trials
 from gpuwatchd.model.records import Condition
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.conditions.transaction import open_transaction
 
 logger = logging.getLogger(__name__)
 
@@ -26,13 +26,15 @@ def isolate(engine: Engine, condition: Condition, trials: Trials, budget: Budget
     trials.run(budget)
     isolation = conclude(trials.evidence, stopped=trials.stopped, seconds=time.monotonic() - started)
     if trials.workers:
-        with open_book(engine.store, boot_id(str(engine.configuration.sysroot))) as book:
+        with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
             if trials.hang:
                 record_hang(
-                    book, trials.hang, engine.host.sample.kernel_release if engine.host.sample else None
+                    transaction,
+                    trials.hang,
+                    engine.host.sample.kernel_release if engine.host.sample else None,
                 )
             if not trials.interrupted or isolation.blame in ("hardware", "stack"):
-                record_verdict(book, condition, isolation)
+                record_verdict(transaction, condition, isolation)
     return isolation
 
 
@@ -49,54 +51,54 @@ def isolate_new_failures(engine: Engine, plan: RoundPlan) -> bool:
     for condition in failures:
         if plan.stop.is_set() or not _is_due(engine, condition) or not _is_idle(engine, condition):
             continue
-        scene = scene_of(engine, condition, condition.cases, engine.configuration.environments)
+        context = context_of(engine, condition, condition.cases, engine.configuration.environments)
         # A case that takes most of the memory runs only on request.
-        if scene is None or (scene.start.case.probe == "memory" and not scene.start.case.shape):
+        if context is None or (context.start.case.probe == "memory" and not context.start.case.shape):
             continue
-        if _isolate_unattended(engine, condition, scene, plan):
+        if _isolate_unattended(engine, condition, context, plan):
             return True
     return False
 
 
 def _count_crashes(engine: Engine) -> None:
-    with engine.store.reading() as ledger:
-        due = backoff.crashes_to_count(ledger)
+    with engine.store.reading() as state:
+        due = backoff.crashes_to_count(state)
     if due:
-        with engine.store.changing() as ledger:
-            backoff.count_crashes(ledger, engine.configuration.settings.probes.interval)
+        with engine.store.changing() as state:
+            backoff.count_crashes(state, engine.configuration.settings.probes.interval)
 
 
 def _is_due(engine: Engine, condition: Condition) -> bool:
     if condition.isolation or condition.suspends:
         return False
-    with engine.store.reading() as ledger:
-        return backoff.may_attempt(ledger, condition.key, time.time())
+    with engine.store.reading() as state:
+        return backoff.may_attempt(state, condition.key, time.time())
 
 
 def _is_idle(engine: Engine, condition: Condition) -> bool:
     gpus = engine.host.gpus
     own = [gpu for gpu in gpus if gpu.id == condition.gpu]
     return all(
-        engine.turns.is_free(each) for gpu in own for each in with_linked(gpu, gpus, engine.host.sample)
+        engine.leases.is_free(each) for gpu in own for each in with_linked(gpu, gpus, engine.host.sample)
     )
 
 
-def _isolate_unattended(engine: Engine, condition: Condition, scene: Scene, plan: RoundPlan) -> bool:
-    place = f"{scene.failure.key} on {condition.gpu} in {condition.environment}"
+def _isolate_unattended(engine: Engine, condition: Condition, context: TrialContext, plan: RoundPlan) -> bool:
+    place = f"{context.failure.key} on {condition.gpu} in {condition.environment}"
 
     def on_trial(number: int, _: Step) -> None:
         if number == 1:
             logger.info("isolating %s", place)
-            with engine.store.changing() as ledger:
-                backoff.note_attempt(ledger, condition.key, time.time())
+            with engine.store.changing() as state:
+                backoff.note_attempt(state, condition.key, time.time())
 
     settings = engine.configuration.settings.isolate
-    trials = Trials(engine, scene, plan, spare_linked=True, on_trial=on_trial)
+    trials = Trials(engine, context, plan, needs_linked_idle=True, on_trial=on_trial)
     isolation = isolate(engine, condition, trials, Budget(settings.max_trials, settings.max_time))
     if not trials.workers:
         return False
     logger.info("isolated %s: %s", place, isolation.summary)
-    with engine.store.changing() as ledger:
+    with engine.store.changing() as state:
         note = backoff.note_interruption if trials.interrupted else backoff.note_verdict
-        note(ledger, condition.key, time.time())
+        note(state, condition.key, time.time())
     return True

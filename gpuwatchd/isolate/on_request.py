@@ -10,11 +10,11 @@ from gpuwatchd.diagnosis.health import worst
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.engine.host_watcher import HostWatcher
 from gpuwatchd.engine.one_off import check_once, require_evidence_of_torch
-from gpuwatchd.isolate.context import Scene, Step
+from gpuwatchd.isolate.context import Step, TrialContext
 from gpuwatchd.isolate.evidence import Evidence
 from gpuwatchd.isolate.narrowing import isolate
 from gpuwatchd.isolate.results import Isolation
-from gpuwatchd.isolate.starting_point import every_case, probe_failures, scene_of
+from gpuwatchd.isolate.starting_point import context_of, every_case, probe_failures
 from gpuwatchd.isolate.trials import Budget, Trials
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
@@ -56,16 +56,16 @@ def isolate_on_request(engine: Engine, request: Request, plan: RoundPlan) -> Ans
         if found is None:
             nothing = Isolation(probe=request.probe, summary=_nothing_failed(request.probe, status.results))
             return Answer(nothing, _health(engine, request), None)
-    condition, scene = found
+    condition, context = found
     if request.seed is not None:
-        scene = replace(scene, failure=msgspec.structs.replace(scene.failure, seed=request.seed))
+        context = replace(context, failure=msgspec.structs.replace(context.failure, seed=request.seed))
 
     def on_trial(number: int, step: Step) -> None:
         if plan.on_case:
             change = "another environment" if step.factor == "environment" else step.change
             plan.on_case(step.setup.gpu.id, step.setup.environment.name, f"trial {number}, {change}")
 
-    trials = Trials(engine, scene, plan, spare_linked=False, on_trial=on_trial)
+    trials = Trials(engine, context, plan, needs_linked_idle=False, on_trial=on_trial)
     isolation = isolate(engine, condition, trials, request.budget)
     if not plan.stop.is_set():
         engine.host.observe()
@@ -94,7 +94,7 @@ def _wanted_case(engine: Engine, request: Request, gpus: Sequence[Gpu]) -> str |
 
 def _starting_point(
     engine: Engine, request: Request, gpus: Sequence[Gpu], wanted: str | None, *, with_notices: bool
-) -> tuple[Condition, Scene] | None:
+) -> tuple[Condition, TrialContext] | None:
     def rank(condition: Condition) -> tuple[bool, bool, int, str]:
         severity = SEVERITIES.index(condition.severity)
         return wanted not in condition.cases, condition.suspends, -severity, condition.key
@@ -104,8 +104,8 @@ def _starting_point(
         keys = [key for key in condition.cases if key.partition("/")[0] == request.probe]
         # The wanted case may have been skipped for being like those that failed.
         keys = [wanted] if wanted and condition.subject == request.probe else keys
-        if condition.gpu in ids and (scene := scene_of(engine, condition, keys, request.environments)):
-            return condition, scene
+        if condition.gpu in ids and (context := context_of(engine, condition, keys, request.environments)):
+            return condition, context
     return None
 
 
@@ -119,7 +119,7 @@ def _nothing_failed(probe: str, results: Sequence[Result]) -> str:
 
 
 def _health(engine: Engine, request: Request) -> Health:
-    with engine.rounds.verdict([request.probe]) as verdict:
+    with engine.rounds.report([request.probe]) as verdict:
         status = verdict.status(time.time())
     if not request.gpu_names:
         return status.health

@@ -1,4 +1,4 @@
-"""Entering what the trials showed in the ledger. The trials themselves count in no metric."""
+"""Entering what the trials showed in the state. The trials themselves count in no metric."""
 
 from msgspec.structs import replace
 
@@ -9,30 +9,32 @@ from gpuwatchd.isolate.starting_point import is_same_failure
 from gpuwatchd.isolate.trials import Hang
 from gpuwatchd.model.records import Condition, condition_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 
 _OF_THE_ENVIRONMENT = ("follows_environment", "follows_every_gpu", "follows_kernel")
 
 
-def record_verdict(book: Book, condition: Condition, isolation: Isolation) -> None:
+def record_verdict(transaction: Transaction, condition: Condition, isolation: Isolation) -> None:
     key = f"{isolation.probe}/{isolation.case}"
     # An operator may have cleared it while the trials ran, or asked for a case that is no part of it.
-    current = book.ledger.conditions.get(condition.key)
+    current = transaction.state.conditions.get(condition.key)
     if current and (key in current.cases or isolation.reproduced):
-        _put_verdict(book, current, isolation, isolation.summary)
+        _put_verdict(transaction, current, isolation, isolation.summary)
     failed_too = {trial.gpu for trial in isolation.trials if trial.same_failure}
     passed = {trial.gpu for trial in isolation.trials if trial.outcome == "pass"} - failed_too
     # One run of multi_gpu raises a condition on each of its GPUs.
     joint = isolation.probe == MULTI_GPU
-    for other in book.conditions("probe"):
+    for other in transaction.conditions("probe"):
         shares = other.key != condition.key and (
             joint or (isolation.verdict in _OF_THE_ENVIRONMENT and other.gpu not in passed)
         )
         if shares and is_same_failure(other, condition) and (key in other.cases or other.subject == STARTUP):
-            _put_verdict(book, other, isolation, f"As found on GPU {condition.gpu}: {isolation.summary}")
+            _put_verdict(
+                transaction, other, isolation, f"As found on GPU {condition.gpu}: {isolation.summary}"
+            )
 
 
-def record_hang(book: Book, hang: Hang, kernel: str | None) -> None:
+def record_hang(transaction: Transaction, hang: Hang, kernel: str | None) -> None:
     """Suspend the case, as a round does. Not on a CPU, and not if the case never began."""
     gpu, environment, case = hang.setup.gpu, hang.setup.environment, hang.setup.case
     if gpu.vendor == "cpu" or hang.result.case == STARTUP:
@@ -48,9 +50,9 @@ def record_hang(book: Book, hang: Hang, kernel: str | None) -> None:
         evidence=[line for line in (hang.result.message, sizes) if line],
     )
     advice = f"{found.advice} This case stays suspended until: gpuwatchd clear --gpu {gpu.id}"
-    current = book.ledger.conditions.get(condition_key(found, "probe"))
-    known = book.ledger.environments.get(environment.name)
-    book.hold(
+    current = transaction.state.conditions.get(condition_key(found, "probe"))
+    known = transaction.state.environments.get(environment.name)
+    transaction.raise_condition(
         current if current and current.severity == "critical" else replace(found, advice=advice),
         "probe",
         cleared_by=("operator",),
@@ -60,10 +62,10 @@ def record_hang(book: Book, hang: Hang, kernel: str | None) -> None:
     )
 
 
-def _put_verdict(book: Book, condition: Condition, isolation: Isolation, sentence: str) -> None:
+def _put_verdict(transaction: Transaction, condition: Condition, isolation: Isolation, sentence: str) -> None:
     blame = isolation.blame or "undetermined"
     if condition.cause == "wrong_result" and blame == "hardware":
-        _make_silent_corruption(book, condition, sentence)
+        _make_silent_corruption(transaction, condition, sentence)
         return
     changed = replace(condition, isolation=sentence)
     if condition.severity == "critical":
@@ -75,11 +77,11 @@ def _put_verdict(book: Book, condition: Condition, isolation: Isolation, sentenc
         changed = replace(changed, blame=blame)
         if condition.cause == "wrong_result" and blame == "stack" and not condition.suspends:
             changed = replace(changed, cleared_by=("operator", "stack_change"))
-    book.ledger.conditions[condition.key] = changed
-    book.note("isolated", changed, "probe", reason=changed.isolation)
+    transaction.state.conditions[condition.key] = changed
+    transaction.note("isolated", changed, "probe", reason=changed.isolation)
 
 
-def _make_silent_corruption(book: Book, condition: Condition, sentence: str) -> None:
+def _make_silent_corruption(transaction: Transaction, condition: Condition, sentence: str) -> None:
     found = finding(
         "silent_corruption",
         gpu=condition.gpu,
@@ -88,7 +90,7 @@ def _make_silent_corruption(book: Book, condition: Condition, sentence: str) -> 
         summary=condition.summary,
         evidence=condition.evidence,
     )
-    book.clear(condition, "it follows this GPU, and is now silent_corruption")
+    transaction.clear(condition, "it follows this GPU, and is now silent_corruption")
     details = {"cases": condition.cases, "stack": condition.stack, "suspends": condition.suspends}
-    book.hold(found, "probe", cleared_by=("operator",), isolation=sentence, **details)
-    book.note("isolated", found, "probe", reason=sentence)
+    transaction.raise_condition(found, "probe", cleared_by=("operator",), isolation=sentence, **details)
+    transaction.note("isolated", found, "probe", reason=sentence)

@@ -33,7 +33,7 @@ def reproducer_text(evidence: Evidence, isolation: Isolation) -> str:
     """`isolation` must have reproduced the failure."""
     setup = smallest_failing(evidence)
     failure = next(each.result for each in evidence.of(setup) if evidence.is_the_failure(each.result))
-    if setup == evidence.scene.start and isolation.rate:
+    if setup == evidence.context.start and isolation.rate:
         # The rate of all trials together decides how often the script repeats.
         failure = replace(failure, calls=isolation.rate.calls, wrong_calls=isolation.rate.wrong_calls)
     return f"{_header(setup, failure, isolation)}\n{script_for(setup, failure)}"

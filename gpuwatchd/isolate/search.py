@@ -25,7 +25,7 @@ def next_trials(evidence: Evidence) -> Iterator[Step]:
     narrowing = _narrow(evidence)
     while not evidence.intermittent and (step := next(narrowing, None)):
         yield step
-        if evidence.tally(step.setup).mixed:
+        if evidence.counts_of(step.setup).mixed:
             # Passes that came by luck look like this, so the unchanged case must prove that it has none.
             yield from _prove_steady(evidence)
     if evidence.intermittent:
@@ -36,35 +36,35 @@ def _reproduce(evidence: Evidence) -> Iterator[Step]:
     for _ in range(_RUNS_TO_GIVE_UP):
         if evidence.intermittent or evidence.unchanged.failures >= _FAILURES_TO_GO_ON:
             return
-        yield steps.again(evidence.scene)
+        yield steps.again(evidence.context)
 
 
 def _prove_steady(evidence: Evidence) -> Iterator[Step]:
     for _ in range(_RUNS_FOR_A_RATE - evidence.unchanged.runs):
         if evidence.intermittent:
             return
-        yield steps.again(evidence.scene)
+        yield steps.again(evidence.context)
 
 
 def _narrow(evidence: Evidence) -> Iterator[Step]:
-    scene = evidence.scene
-    witnesses = steps.witnesses(scene)
-    yield from witnesses
-    yield from _confirm(evidence, _worth_confirming(evidence, witnesses))
-    variations = steps.variations(scene)
+    context = evidence.context
+    controls = steps.controls(context)
+    yield from controls
+    yield from _confirm(evidence, _worth_confirming(evidence, controls))
+    variations = steps.variations(context)
     yield from variations
     yield from _confirm(evidence, variations)
-    if trace := steps.traced(scene):
+    if trace := steps.traced(context):
         yield trace
-    for dimension in steps.dimensions(scene):
+    for dimension in steps.dimensions(context):
         yield from _bisect(Axis(evidence, smallest_failing(evidence), dimension))
 
 
-def _worth_confirming(evidence: Evidence, witnesses: Sequence[Step]) -> list[Step]:
+def _worth_confirming(evidence: Evidence, controls: Sequence[Step]) -> list[Step]:
     """Every environment that passed, and one GPU. That the CPU passes decides nothing."""
-    passing = [step for step in witnesses if evidence.tally(step.setup).spotless]
+    passing = [step for step in controls if evidence.counts_of(step.setup).spotless]
     gpus = [step for step in passing if step.factor == "gpu"]
-    gpus.sort(key=lambda step: not evidence.scene.is_twin(step.setup.gpu))
+    gpus.sort(key=lambda step: not evidence.context.is_identical(step.setup.gpu))
     return [*gpus[:1], *(step for step in passing if step.factor == "environment")]
 
 
@@ -75,8 +75,8 @@ def _confirm(evidence: Evidence, candidates: Sequence[Step]) -> Iterator[Step]:
         return [
             step
             for step in candidates
-            if (tally := evidence.tally(step.setup)).spotless
-            and tally.passes < (PASSES_TO_ACCUSE_A_GPU if step.factor == "gpu" else PASSES_TO_BELIEVE)
+            if (counts_of := evidence.counts_of(step.setup)).spotless
+            and counts_of.passes < (PASSES_TO_ACCUSE_A_GPU if step.factor == "gpu" else PASSES_TO_BELIEVE)
         ]
 
     if unproven():
@@ -88,7 +88,7 @@ def _confirm(evidence: Evidence, candidates: Sequence[Step]) -> Iterator[Step]:
 
 def _control(evidence: Evidence) -> Iterator[Step]:
     if not evidence.shows_the_fault(evidence.observations[-1]):
-        yield steps.again(evidence.scene)
+        yield steps.again(evidence.context)
 
 
 def _bisect(axis: Axis) -> Iterator[Step]:
@@ -99,7 +99,7 @@ def _bisect(axis: Axis) -> Iterator[Step]:
 
     while True:
         low, high = axis.bracket()
-        below = evidence.tally(axis.at(low))
+        below = evidence.counts_of(axis.at(low))
         if high - low > 1 and high > axis.least:
             # The smallest comes first: most faults do not depend on the size at all.
             yield step((low + high) // 2 if low else axis.least)
@@ -115,18 +115,18 @@ def _bisect(axis: Axis) -> Iterator[Step]:
 
 def _measure_rate(evidence: Evidence) -> Iterator[Step]:
     """Alternate the failing setup with its controls, so that a burst of faults hits them alike."""
-    scene = evidence.scene
-    witnesses = steps.witnesses(scene)
-    yield from (step for step in witnesses if not evidence.of(step.setup))
-    compared = _worth_confirming(evidence, witnesses)
+    context = evidence.context
+    controls = steps.controls(context)
+    yield from (step for step in controls if not evidence.of(step.setup))
+    compared = _worth_confirming(evidence, controls)
     for _ in range(_MOST_RUNS - evidence.unchanged.runs):
         own = evidence.unchanged
         undecided = [
             step
             for step in compared
-            if evidence.tally(step.setup).spotless and not evidence.avoids_it(step.setup)
+            if evidence.counts_of(step.setup).spotless and not evidence.avoids_it(step.setup)
         ]
         if own.runs >= _RUNS_FOR_A_RATE and (not undecided or own.failures < _FAILURES_WORTH_A_COMPARISON):
             return
         yield from undecided
-        yield steps.again(scene)
+        yield steps.again(context)

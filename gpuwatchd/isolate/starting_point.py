@@ -9,7 +9,7 @@ from gpuwatchd.diagnosis.probe_findings import UNREPEATED
 from gpuwatchd.diagnosis.silences import apply_silences, reason_to_skip
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.engine.case_list import cases_for, every_probe, runs_in
-from gpuwatchd.isolate.context import Scene, Setup
+from gpuwatchd.isolate.context import Setup, TrialContext
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.findings import Blame
 from gpuwatchd.model.gpu import Gpu
@@ -28,10 +28,10 @@ def probe_failures(engine: Engine, *, with_notices: bool = False) -> list[Condit
     gpus = {gpu.id: gpu for gpu in engine.host.probeable()}
     names = {environment.name for environment in engine.configuration.environments}
     silences = engine.configuration.settings.silence
-    with engine.store.reading() as ledger:
+    with engine.store.reading() as state:
         return [
             condition
-            for condition in ledger.conditions.values()
+            for condition in state.conditions.values()
             if condition.source == "probe" and condition.cases
             if condition.gpu in gpus and condition.environment in names
             if condition.subject.partition("/")[2] in ("", UNREPEATED, COMPILE)
@@ -53,9 +53,9 @@ def is_same_failure(one: Condition, other: Condition) -> bool:
     )
 
 
-def scene_of(
+def context_of(
     engine: Engine, condition: Condition, keys: Sequence[str], environments: Sequence[Environment]
-) -> Scene | None:
+) -> TrialContext | None:
     """Start from one of the condition's cases in `keys`. None if the probe no longer has any of them."""
     gpus = engine.host.probeable()
     gpu = next((each for each in gpus if each.id == condition.gpu), None)
@@ -70,7 +70,7 @@ def scene_of(
                 seconds = min(_REPEAT_SECONDS, engine.configuration.settings.probes.timeout / 4)
                 case = dataclasses.replace(case, options={**case.options, REPEAT_SECONDS: seconds})
             peers = _peers(gpu, gpus) if case.probe == MULTI_GPU else ()
-            return Scene(
+            return TrialContext(
                 start=Setup(gpu, environment, dataclasses.replace(case, shape=shape), peers),
                 failure=failure,
                 gpus=tuple(gpus),
@@ -112,8 +112,8 @@ def _case_named(engine: Engine, gpu: Gpu, environment: Environment, key: str) ->
 def _stored_result(engine: Engine, condition: Condition, key: str) -> Result | None:
     """A wrong result outlasts the probe's record, and is then only in the history."""
     gpu, environment = condition.gpu or "", condition.environment or ""
-    with engine.store.reading() as ledger:
-        record = ledger.probes.get(probe_key(gpu, environment, key.partition("/")[0]))
+    with engine.store.reading() as state:
+        record = state.probes.get(probe_key(gpu, environment, key.partition("/")[0]))
     events = engine.store.events(EventFilter(gpus=[gpu], source="probe"))
     results = [
         *(record.results if record else ()),

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.diagnosis.silences import reason_to_skip
 from gpuwatchd.engine.assembly import Engine
-from gpuwatchd.isolate.context import Scene, Setup, Step
+from gpuwatchd.isolate.context import Setup, Step, TrialContext
 from gpuwatchd.isolate.evidence import Evidence, Observation
 from gpuwatchd.isolate.links import with_linked
 from gpuwatchd.isolate.search import next_trials
@@ -19,13 +19,13 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import Result
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.leases import Turn
+from gpuwatchd.probing.leases import Lease
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.worker.operator_trace import last_operator
 
-BESIDE_HOLDER = "another process holds the GPU"
+BESIDE_IDLE_PROCESS = "another process holds the GPU"
 _SERIALISED = {
     "CUDA_LAUNCH_BLOCKING": "1",
     "HIP_LAUNCH_BLOCKING": "1",
@@ -36,7 +36,7 @@ _SERIALISED = {
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 _RESETS = ("gpu_hang", "gpu_lost", "firmware_error")
 # Two isolations may each wait for the other's GPU.
-_WITNESS_PATIENCE_SECONDS = 30
+_CONTROL_TIMEOUT_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,13 @@ class Trials:
     def __init__(
         self,
         engine: Engine,
-        scene: Scene,
+        context: TrialContext,
         plan: RoundPlan,
         *,
-        spare_linked: bool,
+        needs_linked_idle: bool,
         on_trial: Callable[[int, Step], None],
     ) -> None:
-        self.evidence = Evidence(scene)
+        self.evidence = Evidence(context)
         self.workers = 0
         # Why they ended early, and whether that was because the GPU was wanted.
         self.stopped: str | None = None
@@ -74,12 +74,12 @@ class Trials:
         self.hang: Hang | None = None
         self._engine = engine
         self._plan = plan
-        self._spare_linked = spare_linked
+        self._needs_linked_idle = needs_linked_idle
         self._on_trial = on_trial
         self._began = time.time()
         self._held = contextlib.ExitStack()
-        self._turn: Turn | None = None
-        self._turn_gpus: set[str] = set()
+        self._lease: Lease | None = None
+        self._leased_gpus: set[str] = set()
 
     def run(self, budget: Budget) -> None:
         deadline = time.monotonic() + budget.time
@@ -95,16 +95,16 @@ class Trials:
                     return
 
     def _try(self, step: Step) -> None:
-        setup, scene = step.setup, self.evidence.scene
-        seed = self._plan.seed if scene.failure.seed is None else scene.failure.seed
+        setup, context = step.setup, self.evidence.context
+        seed = self._plan.seed if context.failure.seed is None else context.failure.seed
         reader = AttemptReader(setup.gpu, _environment_for(step), seed, self._engine.classifier)
-        if excuse := self._excuse(setup):
-            self.stopped = f"the case is {excuse}" if setup == scene.start else None
-            self._skip(step, reader, excuse)
+        if skip_reason := self._skip_reason(setup):
+            self.stopped = f"the case is {skip_reason}" if setup == context.start else None
+            self._skip(step, reader, skip_reason)
             return
-        turn = self._turn_on(setup)
-        if isinstance(turn, str):
-            self._give_way(step, reader, turn)
+        lease = self._lease_on(setup)
+        if isinstance(lease, str):
+            self._give_way(step, reader, lease)
             return
         self.workers += 1
         self._on_trial(self.workers, step)
@@ -113,22 +113,22 @@ class Trials:
             reader.environment,
             "probe",
             self._engine.configuration.settings.probes,
-            turn,
+            lease,
             gpu=setup.gpu,
             peers=setup.peers,
             cases=[setup.case],
             seed=seed,
-            free_bytes=turn.free_bytes.get(setup.gpu.id),
+            free_bytes=lease.free_bytes.get(setup.gpu.id),
         )
-        self._weigh(step, reader, run, turn, time.monotonic() - started)
+        self._weigh(step, reader, run, lease, time.monotonic() - started)
 
-    def _weigh(self, step: Step, reader: AttemptReader, run: WorkerRun, turn: Turn, seconds: float) -> None:
+    def _weigh(self, step: Step, reader: AttemptReader, run: WorkerRun, lease: Lease, seconds: float) -> None:
         setup = step.setup
         attempts = reader.attempts(run, [setup.case])
         result = attempts[0].result if attempts else reader.blank(setup.case)
         # A job that has just arrived explains a failure, which is then no evidence.
-        interruption = run.interruption or (turn.interruption() if result.failed else None)
-        turn.note_survivors(run.survivors)
+        interruption = run.interruption or (lease.interruption() if result.failed else None)
+        lease.note_survivors(run.survivors)
         if what := self._harm(step, run, result):
             self.hang = Hang(setup, result, what, wedged=bool(run.survivors))
             self.stopped = f"trial {self.workers} ({step.change}) {what}"
@@ -142,7 +142,9 @@ class Trials:
         # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
         self._engine.host.read_kernel_log()
         if was_reset(
-            self._engine.store, [self.evidence.scene.start.gpu, *self._gpus_of(step.setup)], since=self._began
+            self._engine.store,
+            [self.evidence.context.start.gpu, *self._gpus_of(step.setup)],
+            since=self._began,
         ):
             return "reset the GPU"
         if run.survivors:
@@ -152,52 +154,52 @@ class Trials:
         hung = result.outcome == "timeout" or result.cause == "gpu_hang"
         return "hung" if hung and not merely_slow else None
 
-    def _excuse(self, setup: Setup) -> str | None:
+    def _skip_reason(self, setup: Setup) -> str | None:
         gpu, name, key = setup.gpu, setup.environment.name, setup.case.key
         ids = {each.id for each in (gpu, *setup.peers)}
-        with self._engine.store.reading() as ledger:
+        with self._engine.store.reading() as state:
             if any(
                 each.suspends and each.gpu in ids and each.environment == name and key in each.cases
-                for each in ledger.conditions.values()
+                for each in state.conditions.values()
             ):
                 return f"suspended for hanging the GPU, until `gpuwatchd clear --gpu {gpu.id}`"
         return reason_to_skip(self._engine.configuration.settings.silence, gpu, name, key)
 
     def _gpus_of(self, setup: Setup) -> list[Gpu]:
         used = [setup.gpu, *setup.peers]
-        if not self._spare_linked:
+        if not self._needs_linked_idle:
             return used
         engine = self._engine
         linked = (each for gpu in used for each in with_linked(gpu, engine.host.gpus, engine.host.sample))
         return list({gpu.id: gpu for gpu in linked}.values())
 
-    def _turn_on(self, setup: Setup) -> Turn | str:
+    def _lease_on(self, setup: Setup) -> Lease | str:
         """The turn, or why there is none. It spans trials, because it knows our dying workers."""
         gpus = self._gpus_of(setup)
         ids = {gpu.id for gpu in gpus}
-        if self._turn and ids <= self._turn_gpus:
-            return self._turn.interruption() or self._turn
-        if ids & self._turn_gpus:
+        if self._lease and ids <= self._leased_gpus:
+            return self._lease.interruption() or self._lease
+        if ids & self._leased_gpus:
             self._release()
         plan = self._plan
-        if self._turn:
-            plan = dataclasses.replace(plan, patience=min(plan.patience, _WITNESS_PATIENCE_SECONDS))
+        if self._lease:
+            plan = dataclasses.replace(plan, wait_seconds=min(plan.wait_seconds, _CONTROL_TIMEOUT_SECONDS))
         with contextlib.ExitStack() as taking:
-            turn = taking.enter_context(self._engine.turns.take(gpus, plan))
-            if turn.refusal or turn.beside_holder:
-                return turn.refusal or BESIDE_HOLDER
+            lease = taking.enter_context(self._engine.leases.take(gpus, plan))
+            if lease.refusal or lease.beside_idle_process:
+                return lease.refusal or BESIDE_IDLE_PROCESS
             self._release()
             self._held.enter_context(taking.pop_all())
-        self._turn, self._turn_gpus = turn, ids
-        return turn
+        self._lease, self._leased_gpus = lease, ids
+        return lease
 
     def _release(self) -> None:
         self._held.close()
-        self._turn, self._turn_gpus = None, set()
+        self._lease, self._leased_gpus = None, set()
 
     def _give_way(self, step: Step, reader: AttemptReader, reason: str) -> None:
         """A busy witness is passed over. Without the failing GPU there is no going on."""
-        if step.setup.gpu == self.evidence.scene.start.gpu or self._plan.stop.is_set():
+        if step.setup.gpu == self.evidence.context.start.gpu or self._plan.stop.is_set():
             self.stopped, self.interrupted = f"the GPU had to be left alone ({reason})", True
         else:
             self._skip(step, reader, reason)
@@ -210,13 +212,13 @@ class Trials:
 
 def was_reset(store: Store, gpus: Sequence[Gpu], *, since: float) -> bool:
     cards = {None, *(gpu.pci_address for gpu in gpus)}
-    with store.reading() as ledger:
+    with store.reading() as state:
         return any(
             each.source == "kernel"
             and each.cause in _RESETS
             and each.gpu in cards
             and each.last_seen >= since
-            for each in ledger.conditions.values()
+            for each in state.conditions.values()
         )
 
 

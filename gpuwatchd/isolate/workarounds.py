@@ -23,8 +23,8 @@ _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 
 
 def workarounds(evidence: Evidence) -> list[Workaround]:
-    scene = evidence.scene
-    torch_version = scene.failure.versions.get("torch", "")
+    context = evidence.context
+    torch_version = context.failure.versions.get("torch", "")
 
     def avoiding(candidates: list[Step]) -> list[Step]:
         return [
@@ -34,9 +34,9 @@ def workarounds(evidence: Evidence) -> list[Workaround]:
         ]
 
     return [
-        *(_in_code(step, torch_version) for step in avoiding(steps.variations(scene))),
+        *(_in_code(step, torch_version) for step in avoiding(steps.variations(context))),
         *filter(None, map(_smaller, narrowed_axes(evidence))),
-        *(_elsewhere(step) for step in avoiding(steps.witnesses(scene))),
+        *(_elsewhere(step) for step in avoiding(steps.controls(context))),
     ]
 
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from gpuwatchd.model.comparison import Speed, StackChange, Verdict
+from gpuwatchd.model.comparison import ComparisonVerdict, Speed, StackChange
 from gpuwatchd.model.timestamps import Timestamp
 
 
@@ -11,7 +11,7 @@ class ComparisonStatus(Struct, frozen=True, kw_only=True):
 
     gpu: str
     environment: str
-    verdict: Verdict
+    verdict: ComparisonVerdict
     summary: str
     # Unix time.
     compared: float

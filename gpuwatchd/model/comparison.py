@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-Verdict = Literal["same", "improved", "inconclusive", "regressed"]
+ComparisonVerdict = Literal["same", "improved", "inconclusive", "regressed"]
 # In the order in which one decides a whole comparison.
-VERDICTS: tuple[Verdict, ...] = ("regressed", "inconclusive", "improved", "same")
+VERDICTS: tuple[ComparisonVerdict, ...] = ("regressed", "inconclusive", "improved", "same")
 
 # In the order in which they are reported.
 ChangeKind = Literal[
@@ -91,7 +91,7 @@ class Gap(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
-    verdict: Verdict
+    verdict: ComparisonVerdict
     summary: str
     advice: tuple[str, ...]
     before: Side

@@ -92,13 +92,13 @@ class KnownEnvironment(Struct, frozen=True, kw_only=True):
         return self.name
 
 
-TallyMetric = Literal["probe_runs", "failures", "kernel_records_lost"]
+CounterMetric = Literal["probe_runs", "failures", "kernel_records_lost"]
 
 
-class Tally(Struct, frozen=True, kw_only=True):
+class StoredCounter(Struct, frozen=True, kw_only=True):
     """One series of a counter, kept so that restarts and one-off checks lose no count."""
 
-    metric: TallyMetric
+    metric: CounterMetric
     labels: dict[str, str]
     value: int = 0
 
@@ -131,7 +131,7 @@ class Hold(Struct, frozen=True, kw_only=True):
         return self.slurm_job is not None or self.pid is not None
 
 
-class Bookmark(Struct, frozen=True, kw_only=True):
+class Cursor(Struct, frozen=True, kw_only=True):
     """Where a reader left off, as its own JSON."""
 
     reader: str

@@ -121,7 +121,7 @@ def probe_outcome(results: Iterable[Result]) -> Outcome:
     return next((outcome for outcome in OUTCOMES if outcome in seen), "skipped")
 
 
-class Visit(Struct, frozen=True, kw_only=True):
+class ProbeRun(Struct, frozen=True, kw_only=True):
     """One environment's probes on one GPU in one round."""
 
     gpu: Gpu
@@ -143,11 +143,11 @@ class Visit(Struct, frozen=True, kw_only=True):
     interruption: str | None = None
     unfinished: frozenset[str] = frozenset()
     # The keys of cases that are known to fail, and were not run for that reason.
-    withheld: frozenset[str] = frozenset()
+    suspended: frozenset[str] = frozenset()
     # The keys of cases whose turn it was not.
     deferred: frozenset[str] = frozenset()
     # The keys of cases that were skipped because others had hung the GPU.
-    spared: tuple[str, ...] = ()
+    skipped_after_crashes: tuple[str, ...] = ()
     started_worker: bool = False
     has_torch: bool = True
     # A worker outlived SIGKILL.

@@ -7,20 +7,20 @@ from msgspec.structs import replace
 
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.records import (
-    Bookmark,
     Condition,
+    CounterMetric,
+    Cursor,
     Event,
     Hold,
     KnownEnvironment,
     KnownGpu,
     ProbeRecord,
-    Tally,
-    TallyMetric,
+    StoredCounter,
 )
 
 
 @dataclass
-class Ledger:
+class State:
     """Each table maps a record's `key` to the record."""
 
     gpus: dict[str, KnownGpu] = field(default_factory=dict)
@@ -29,16 +29,18 @@ class Ledger:
     # The last condition of each kind to be cleared, by which a returning fault is recognised.
     past_conditions: dict[str, Condition] = field(default_factory=dict)
     probes: dict[str, ProbeRecord] = field(default_factory=dict)
-    tallies: dict[str, Tally] = field(default_factory=dict)
+    tallies: dict[str, StoredCounter] = field(default_factory=dict)
     holds: dict[str, Hold] = field(default_factory=dict)
-    bookmarks: dict[str, Bookmark] = field(default_factory=dict)
+    bookmarks: dict[str, Cursor] = field(default_factory=dict)
     baselines: dict[str, Baseline] = field(default_factory=dict)
     # Not yet written to the history.
     new_events: list[Event] = field(default_factory=list)
 
-    def count(self, metric: TallyMetric, amount: int = 1, **labels: str) -> None:
-        tally = Tally(metric=metric, labels=labels)
-        self.tallies[tally.key] = replace(tally, value=self.tallies.get(tally.key, tally).value + amount)
+    def count(self, metric: CounterMetric, amount: int = 1, **labels: str) -> None:
+        counter = StoredCounter(metric=metric, labels=labels)
+        self.tallies[counter.key] = replace(
+            counter, value=self.tallies.get(counter.key, counter).value + amount
+        )
 
     def move_records(self, new_id: Callable[[str], str | None]) -> None:
         """File every GPU's conditions, probes and baselines under `new_id(old)`, or drop them for None."""

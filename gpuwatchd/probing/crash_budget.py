@@ -1,4 +1,4 @@
-"""The cases that have cost a worker its life in one visit, and the others that they speak for."""
+"""The cases that have cost a worker its life in one probe run, and the others that they speak for."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from gpuwatchd.worker.cases import Case
 _DEATHS_BEFORE_SKIPPING = 2
 
 
-class Toll:
+class CrashBudget:
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self._deaths: Counter[tuple[str, str | None, str | None]] = Counter()

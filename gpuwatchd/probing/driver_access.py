@@ -33,7 +33,7 @@ class DriverAccess:
             if self.paused() or not self._take_lock() or self.paused():
                 self.close()
                 return None
-            self._monitor.beware_of(self._lock.survivors())
+            self._monitor.note_survivors(self._lock.survivors())
             sample = self._monitor.sample()
             self._note_held_idle(sample)
             return sample
@@ -46,8 +46,8 @@ class DriverAccess:
         return now - self._held_idle_since.get(gpu_id, now)
 
     def paused(self) -> bool:
-        with self._store.reading() as ledger:
-            return maintenance_hold(ledger.holds.values()) is not None
+        with self._store.reading() as state:
+            return maintenance_hold(state.holds.values()) is not None
 
     def abort(self) -> None:
         """Cut short a sample that is waiting for a hung GPU."""

@@ -12,7 +12,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.probing import messages
 from gpuwatchd.probing.driver_access import DriverAccess
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.probing.preemption import JobLookout, Lookout, jobs_on, reason_to_wait
+from gpuwatchd.probing.preemption import JobDetector, Preemptor, jobs_on, reason_to_wait
 from gpuwatchd.process.survivors import Survivor
 from gpuwatchd.state.pauses import describe_hold, hold_on
 from gpuwatchd.state.storage.database import Store
@@ -25,7 +25,7 @@ _PIDS_REMEMBERED = 64
 _SETTLE_SECONDS = 1.5
 
 
-class Turn:
+class Lease:
     """The observer of every worker that runs during it."""
 
     def __init__(self, tag: str, worker_pids: deque[int]) -> None:
@@ -33,23 +33,23 @@ class Turn:
         # Why no worker may run, or run any longer.
         self.refusal: str | None = None
         # An idle process holds a GPU, and the policy allows tiny cases beside it.
-        self.beside_holder = False
+        self.beside_idle_process = False
         self.exclusive = False
         # By GPU: the memory that was free when the turn began.
         self.free_bytes: dict[str, int | None] = {}
         self.on_case: Callable[[str], None] | None = None
         self.locks: list[Lock] = []
-        self.lookouts: list[Lookout] = []
+        self.preemptors: list[Preemptor] = []
         self._worker_pids = worker_pids
 
     def interruption(self) -> str | None:
-        for lookout in self.lookouts:
-            self.refusal = self.refusal or lookout.interruption()
+        for preemptor in self.preemptors:
+            self.refusal = self.refusal or preemptor.interruption()
         return self.refusal
 
     def heard(self, message: messages.Message) -> None:
-        for lookout in self.lookouts:
-            lookout.heard(message)
+        for preemptor in self.preemptors:
+            preemptor.heard(message)
         if isinstance(message, messages.Forked):
             self._worker_pids.append(message.pid)
         elif isinstance(message, messages.Started) and self.on_case:
@@ -62,7 +62,7 @@ class Turn:
             self.refusal = self.refusal or _stuck_worker(lock)
 
 
-class Turns:
+class Leases:
     def __init__(self, configuration: Configuration, store: Store, driver: DriverAccess) -> None:
         self._folder = configuration.state_dir
         self._settings = configuration.settings.probes
@@ -72,31 +72,31 @@ class Turns:
         self._worker_pids: deque[int] = deque(maxlen=_PIDS_REMEMBERED)
 
     @contextlib.contextmanager
-    def take(self, gpus: Sequence[Gpu], plan: RoundPlan) -> Iterator[Turn]:
+    def take(self, gpus: Sequence[Gpu], plan: RoundPlan) -> Iterator[Lease]:
         """A turn on all of `gpus` at once. It has a `refusal` if any of them is not free."""
-        turn = Turn(plan.tag, self._worker_pids)
+        lease = Lease(plan.tag, self._worker_pids)
         with contextlib.ExitStack() as held:
             # Always in one order, so that two processes cannot wait for each other.
             for gpu in sorted(gpus, key=lambda gpu: gpu.id):
                 lock = gpu_lock(self._folder, gpu.id)
                 held.callback(lock.release)
-                turn.refusal = self._acquire(lock, gpu, plan) or self._watch(turn, gpu, plan)
-                if turn.refusal:
+                lease.refusal = self._acquire(lock, gpu, plan) or self._watch(lease, gpu, plan)
+                if lease.refusal:
                     break
-                turn.locks.append(lock)
+                lease.locks.append(lock)
                 self._ours.add(gpu.id)
                 held.callback(self._ours.discard, gpu.id)
-            yield turn
+            yield lease
 
-    def is_free(self, gpu: Gpu, *, beside_holders: bool = False) -> bool:
-        return self._obstacle(gpu, self._activity(gpu), beside_holders) is None
+    def is_free(self, gpu: Gpu, *, beside_idle_processes: bool = False) -> bool:
+        return self._obstacle(gpu, self._activity(gpu), beside_idle_processes) is None
 
     def caused(self, gpus: Sequence[Gpu], pid: int | None) -> bool:
         """Whether a kernel event on `gpus` is a worker's own doing."""
         return pid in list(self._worker_pids) or any(gpu.id in self._ours for gpu in gpus)
 
     def _acquire(self, lock: Lock, gpu: Gpu, plan: RoundPlan) -> str | None:
-        deadline = time.monotonic() + plan.patience
+        deadline = time.monotonic() + plan.wait_seconds
         while not lock.try_acquire():
             if reason := self._must_stop(gpu, plan):
                 return reason
@@ -105,28 +105,28 @@ class Turns:
             time.sleep(_RETRY_SECONDS)
         return _stuck_worker(lock) or self._must_stop(gpu, plan)
 
-    def _watch(self, turn: Turn, gpu: Gpu, plan: RoundPlan) -> str | None:
+    def _watch(self, lease: Lease, gpu: Gpu, plan: RoundPlan) -> str | None:
         """Post a lookout on `gpu`, or say why it is not free."""
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while reason := self._obstacle(gpu, activity := self._activity(gpu), plan.beside_holders):
+        while reason := self._obstacle(gpu, activity := self._activity(gpu), plan.beside_idle_processes):
             may_settle = activity.processes is not None and not jobs_on(activity) and not activity.exclusive
             if not may_settle or time.monotonic() > deadline or plan.stop.wait(_RETRY_SECONDS):
                 return reason
         must_stop = partial(self._must_stop, gpu, plan)
         if gpu.vendor == "cpu":
-            turn.lookouts.append(Lookout(plan.tag, must_stop))
+            lease.preemptors.append(Preemptor(plan.tag, must_stop))
         else:
             read = partial(self._driver.activity, gpu.id)
-            turn.lookouts.append(JobLookout(plan.tag, must_stop, read_activity=read, at_start=activity))
-        turn.free_bytes[gpu.id] = activity.memory_free_bytes
-        turn.exclusive |= bool(activity.exclusive)
-        turn.beside_holder |= bool(jobs_on(activity))
+            lease.preemptors.append(JobDetector(plan.tag, must_stop, read_activity=read, at_start=activity))
+        lease.free_bytes[gpu.id] = activity.memory_free_bytes
+        lease.exclusive |= bool(activity.exclusive)
+        lease.beside_idle_process |= bool(jobs_on(activity))
         return None
 
     def _activity(self, gpu: Gpu) -> Activity:
         return Activity() if gpu.vendor == "cpu" else self._driver.activity(gpu.id)
 
-    def _obstacle(self, gpu: Gpu, activity: Activity, beside_holders: bool) -> str | None:
+    def _obstacle(self, gpu: Gpu, activity: Activity, beside_idle_processes: bool) -> str | None:
         if reason := self._held(gpu):
             return reason
         if gpu.vendor == "cpu":
@@ -135,15 +135,17 @@ class Turns:
             return gpu.state_reason or gpu.state
         if gpu.selector is None:
             return "the driver offers no way to pin a worker to this GPU"
-        long_idle = beside_holders and self._driver.held_idle_for(gpu.id) >= self._settings.held_idle_after
+        long_idle = (
+            beside_idle_processes and self._driver.held_idle_for(gpu.id) >= self._settings.held_idle_after
+        )
         return reason_to_wait(activity, self._settings, held_idle=self._settings.when_held_idle and long_idle)
 
     def _must_stop(self, gpu: Gpu, plan: RoundPlan) -> str | None:
         return STOPPING if plan.stop.is_set() else self._held(gpu)
 
     def _held(self, gpu: Gpu) -> str | None:
-        with self._store.reading() as ledger:
-            hold = hold_on(ledger.holds.values(), gpu)
+        with self._store.reading() as state:
+            hold = hold_on(state.holds.values(), gpu)
         return describe_hold(hold) if hold else None
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gpuwatchd.model.activity import WORKER_TAG_PREFIX
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.probing.rotation import Rotation
 from gpuwatchd.worker.cases import QUICK_PROBES
 
@@ -20,14 +20,14 @@ class RoundPlan:
     whole_memory: bool = False
     # The daemon's round, in which a site's model must stay small.
     unattended: bool = False
-    # Given the ledger, a GPU, an environment and the time: the cases that sit this round out, and why.
-    resting: Callable[[Ledger, str, str, float], dict[str, str]] = lambda *_: {}
+    # Given the state, a GPU, an environment and the time: the cases that sit this round out, and why.
+    backed_off: Callable[[State, str, str, float], dict[str, str]] = lambda *_: {}
     # With None, every case runs.
     rotation: Rotation | None = None
     # Whether the policy for held but idle GPUs applies.
-    beside_holders: bool = False
+    beside_idle_processes: bool = False
     # How long to wait for another gpuwatchd to finish with a GPU.
-    patience: float = 0.0
+    wait_seconds: float = 0.0
     stop: threading.Event = field(default_factory=threading.Event)
     # Called with a GPU, an environment and the key of the case that starts.
     on_case: Callable[[str, str, str], None] | None = None

@@ -7,10 +7,10 @@ from gpuwatchd.config.settings import ProbeSettings
 from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.probing import messages
 
-_LOOK_EVERY_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 # Unanswered looks in a row. Creating our own worker's context can hold up the driver for seconds.
-_BLIND_LOOKS_ALLOWED = 1
-_BLIND_LOOKS_WHILE_OPENING = 6
+_BLIND_POLLS_ALLOWED = 1
+_BLIND_POLLS_WHILE_OPENING = 6
 CANNOT_TELL = "cannot tell whether the GPU is in use"
 
 
@@ -44,31 +44,31 @@ def _in_use_by(jobs: list[GpuProcess]) -> str:
     return f"busy: in use by process {jobs[0].pid}{others}"
 
 
-class Lookout:
+class Preemptor:
     """Watches over a worker, and calls it off when told to."""
 
     def __init__(self, tag: str, must_stop: Callable[[], str | None]) -> None:
         self.tag = tag
         self._must_stop = must_stop
         self._reason: str | None = None
-        self._next_look = 0.0
+        self._next_poll = 0.0
 
     def interruption(self) -> str | None:
-        if self._reason is None and time.monotonic() >= self._next_look:
-            self._reason = self._look()
-            self._next_look = time.monotonic() + _LOOK_EVERY_SECONDS
+        if self._reason is None and time.monotonic() >= self._next_poll:
+            self._reason = self._poll()
+            self._next_poll = time.monotonic() + _POLL_SECONDS
         return self._reason
 
     def heard(self, message: messages.Message) -> None:
         if isinstance(message, messages.Exited):
             # A job that has just arrived may be why the worker failed.
-            self._next_look = 0.0
+            self._next_poll = 0.0
 
-    def _look(self) -> str | None:
+    def _poll(self) -> str | None:
         return self._must_stop()
 
 
-class JobLookout(Lookout):
+class JobDetector(Preemptor):
     """Also calls the worker off when someone else's process arrives on its GPU."""
 
     def __init__(
@@ -82,12 +82,12 @@ class JobLookout(Lookout):
         super().__init__(tag, must_stop)
         self._read_activity = read_activity
         # Idle holders that the policy lets us work beside, and their memory.
-        self._holders = {(process.pid, process.memory_bytes) for process in jobs_on(at_start)}
+        self._idle_processes = {(process.pid, process.memory_bytes) for process in jobs_on(at_start)}
         # Remembered, because the driver still lists a dying worker after its command line has gone.
         self._own_pids: set[int] = set()
         # The host's PID for a worker, and the one that the worker knows itself by.
         self._guesses: dict[int, int | None] = {}
-        self._blind_looks = 0
+        self._blind_polls = 0
         # From the worker's having imported torch until the first look after it has opened the GPU.
         self._opening = self._opened = False
         self._worker_pid: int | None = None
@@ -100,19 +100,19 @@ class JobLookout(Lookout):
         elif isinstance(message, messages.Facts):
             self._opening, self._opened = True, False
         elif isinstance(message, messages.Ready):
-            self._opened, self._next_look = True, 0.0
+            self._opened, self._next_poll = True, 0.0
 
-    def _look(self) -> str | None:
-        if reason := super()._look():
+    def _poll(self) -> str | None:
+        if reason := super()._poll():
             return reason
         activity = self._read_activity()
         if activity.processes is None:
-            self._blind_looks += 1
+            self._blind_polls += 1
             allowed = (
-                _BLIND_LOOKS_WHILE_OPENING if self._opening and not self._opened else _BLIND_LOOKS_ALLOWED
+                _BLIND_POLLS_WHILE_OPENING if self._opening and not self._opened else _BLIND_POLLS_ALLOWED
             )
-            return CANNOT_TELL if self._blind_looks > allowed else None
-        self._blind_looks = 0
+            return CANNOT_TELL if self._blind_polls > allowed else None
+        self._blind_polls = 0
         arrivals = self._arrivals(jobs_on(activity))
         self._opening &= not self._opened
         return f"a job arrived: process {arrivals[0]}" if arrivals else None
@@ -124,7 +124,8 @@ class JobLookout(Lookout):
         strangers = [
             process
             for process in jobs
-            if process.pid not in self._own_pids and (process.pid, process.memory_bytes) not in self._holders
+            if process.pid not in self._own_pids
+            and (process.pid, process.memory_bytes) not in self._idle_processes
         ]
         if recognised:
             return [process.pid for process in strangers]

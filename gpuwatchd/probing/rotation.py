@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from gpuwatchd.model.records import Condition, ProbeRecord
-from gpuwatchd.model.results import Result, Visit
+from gpuwatchd.model.results import ProbeRun, Result
 from gpuwatchd.worker.cases import SPECS, Case
 
 # A round reads one probe's record for this, so a second such probe must fail here and not be ignored.
@@ -53,9 +53,9 @@ def carried_results(before: ProbeRecord, deferred: Collection[str]) -> list[Resu
     return [result for result in before.results if result.key in deferred]
 
 
-def waiting_times(before: ProbeRecord, visit: Visit) -> dict[str, float]:
-    since_then = max(0.0, visit.finished - before.finished)
-    patterns = {_pattern(result.key) for result in carried_results(before, visit.deferred)}
+def waiting_times(before: ProbeRecord, probe_run: ProbeRun) -> dict[str, float]:
+    since_then = max(0.0, probe_run.finished - before.finished)
+    patterns = {_pattern(result.key) for result in carried_results(before, probe_run.deferred)}
     return {pattern: before.waited.get(pattern, 0) + since_then for pattern in sorted(patterns)}
 
 

@@ -12,9 +12,9 @@ from gpuwatchd.diagnosis.worker_failures import cosmetic_findings
 from gpuwatchd.model.environment import Environment, OpenedDevice, Software
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import ALL_CASES, Result, Visit
+from gpuwatchd.model.results import ALL_CASES, ProbeRun, Result
 from gpuwatchd.probing.attempts import Attempt, AttemptReader
-from gpuwatchd.probing.crash_budget import Toll
+from gpuwatchd.probing.crash_budget import CrashBudget
 from gpuwatchd.probing.installation import CHANGED, installation_stamp, versions_of
 from gpuwatchd.probing.preemption import CANNOT_TELL
 from gpuwatchd.probing.worker_run import Death, Observer, WorkerRun, run_worker
@@ -22,8 +22,8 @@ from gpuwatchd.process.survivors import Survivor
 from gpuwatchd.worker.cases import Case
 
 
-def skipped_visit(gpu: Gpu, environment: Environment, probes: Sequence[str], reason: str) -> Visit:
-    return Visit(
+def skipped_probe_run(gpu: Gpu, environment: Environment, probes: Sequence[str], reason: str) -> ProbeRun:
+    return ProbeRun(
         gpu=gpu,
         environment=environment,
         started=time.time(),
@@ -45,8 +45,8 @@ def _skipped_probe(gpu: Gpu, environment: Environment, probe: str, reason: str) 
     )
 
 
-class Visitor:
-    """Used for one visit."""
+class ProbeRunner:
+    """Used for one probe run."""
 
     def __init__(
         self,
@@ -71,19 +71,19 @@ class Visitor:
         self._unconfirmed: dict[str | None, Attempt] = {}
         self._unrepeated: list[Attempt] = []
         self._failed_start: Attempt | None = None
-        self._toll = Toll(on_gpu=reader.gpu.vendor != "cpu")
-        self._spared: list[str] = []
+        self._crash_budget = CrashBudget(on_gpu=reader.gpu.vendor != "cpu")
+        self._skipped_after_crashes: list[str] = []
         self._bystanders: dict[str, Finding] = {}
         self._software: Software | None = None
         self._device: OpenedDevice | None = None
         self._has_torch = True
         self._wedged = self._started_worker = self._software_changed = False
 
-    def visit(self, cases: Sequence[Case], excused: Mapping[str, str]) -> Visit:
+    def probe_run(self, cases: Sequence[Case], skip_reasons: Mapping[str, str]) -> ProbeRun:
         """Run `cases`, but for those whose key `excused` maps to a reason."""
         for case in cases:
-            if case.key in excused:
-                self._skip(case, excused[case.key])
+            if case.key in skip_reasons:
+                self._skip(case, skip_reasons[case.key])
         reader, interruption = self._reader, None
         installation = installation_stamp(reader.environment)
         while (
@@ -95,7 +95,7 @@ class Visitor:
         changed = self._software_changed or installation_stamp(reader.environment) != installation
         if changed and not self.survivors:
             probes = list(dict.fromkeys(case.probe for case in cases))
-            called_off = skipped_visit(reader.gpu, reader.environment, probes, interruption or CHANGED)
+            called_off = skipped_probe_run(reader.gpu, reader.environment, probes, interruption or CHANGED)
             return replace(called_off, started_worker=self._started_worker)
         return self._conclude(cases, interruption, installation)
 
@@ -166,7 +166,7 @@ class Visitor:
         # There is no second try beside a worker that would not die.
         if not run.has_torch or (attempt.fatal and run.survivors):
             return True
-        return attempt.fatal and self._toll.repeats(attempt.result)
+        return attempt.fatal and self._crash_budget.repeats(attempt.result)
 
     def _settle(self, attempt: Attempt, repeated: bool | None = None) -> None:
         attempt = Attempt(
@@ -177,19 +177,19 @@ class Visitor:
             return
         self._settled[attempt.case.key] = attempt
         if attempt.fatal and repeated:
-            self._toll.add(attempt.case, attempt.result)
+            self._crash_budget.add(attempt.case, attempt.result)
 
     def _skip_doomed(self, pending: list[Case]) -> None:
         for case in pending:
             untried = case.key not in self._settled and case.key not in self._unconfirmed
-            if untried and (reason := self._toll.reason_to_skip(case)):
+            if untried and (reason := self._crash_budget.reason_to_skip(case)):
                 self._skip(case, reason)
-                self._spared += [case.key] if self._toll.would_hang(case) else []
+                self._skipped_after_crashes += [case.key] if self._crash_budget.would_hang(case) else []
 
     def _skip(self, case: Case, reason: str) -> None:
         self._settled[case.key] = Attempt(replace(self._reader.blank(case), message=reason), case)
 
-    def _conclude(self, cases: Sequence[Case], interruption: str | None, installation: str) -> Visit:
+    def _conclude(self, cases: Sequence[Case], interruption: str | None, installation: str) -> ProbeRun:
         reader = self._reader
         unreached = list(dict.fromkeys(case.probe for case in cases if case.key not in self._settled))
         for first in self._unconfirmed.values():
@@ -208,7 +208,7 @@ class Visitor:
             else:
                 results.append(_skipped_probe(reader.gpu, reader.environment, probe, interruption or ""))
         finished = time.time()
-        return Visit(
+        return ProbeRun(
             installation=installation,
             gpu=reader.gpu,
             environment=reader.environment,
@@ -223,7 +223,7 @@ class Visitor:
             bystanders=tuple(self._bystanders.values()),
             interruption=interruption if unreached else None,
             unfinished=frozenset(unreached),
-            spared=tuple(self._spared),
+            skipped_after_crashes=tuple(self._skipped_after_crashes),
             started_worker=self._started_worker,
             has_torch=self._has_torch,
             wedged=self._wedged,

@@ -12,18 +12,18 @@ from gpuwatchd.engine.preflight import no_torch_error
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.isolate.links import with_linked
 from gpuwatchd.isolate.on_request import chosen_gpus
-from gpuwatchd.isolate.trials import BESIDE_HOLDER, was_reset
+from gpuwatchd.isolate.trials import BESIDE_IDLE_PROCESS, was_reset
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, condition_key
 from gpuwatchd.model.results import STARTUP
 from gpuwatchd.probing.attempts import Attempt, AttemptReader
-from gpuwatchd.probing.leases import Turn
+from gpuwatchd.probing.leases import Lease
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.selftest.provocations import PROVOCATIONS, Detection, Provocation, judge_detection
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.conditions.transaction import open_transaction
 
 # The hang is certain, so there is no need to wait out a real deadline.
 _HANG_DEADLINE = Duration(3)
@@ -39,7 +39,7 @@ def gpus_to_test(engine: Engine, names: Sequence[str]) -> list[Gpu]:
     idle = (
         gpu
         for gpu in gpus
-        if all(map(engine.turns.is_free, with_linked(gpu, engine.host.gpus, engine.host.sample)))
+        if all(map(engine.leases.is_free, with_linked(gpu, engine.host.gpus, engine.host.sample)))
     )
     return [next(idle, gpus[0])]
 
@@ -48,38 +48,38 @@ def selftest(engine: Engine, gpus: Sequence[Gpu], plan: RoundPlan) -> list[Detec
     detections: list[Detection] = []
     for gpu in gpus:
         group = with_linked(gpu, engine.host.gpus, engine.host.sample)
-        with engine.turns.take(group, plan) as turn:
-            turn.refusal = turn.refusal or (BESIDE_HOLDER if turn.beside_holder else None)
-            if turn.refusal and len(group) > 1:
+        with engine.leases.take(group, plan) as lease:
+            lease.refusal = lease.refusal or (BESIDE_IDLE_PROCESS if lease.beside_idle_process else None)
+            if lease.refusal and len(group) > 1:
                 linked = ", ".join(each.id for each in group)
-                turn.refusal += f" (a reset can take linked GPUs with it, so all of {linked} must be idle)"
+                lease.refusal += f" (a reset can take linked GPUs with it, so all of {linked} must be idle)"
             for environment in engine.configuration.environments:
-                detections += _provoke_all(engine, group, environment, turn, plan)
+                detections += _provoke_all(engine, group, environment, lease, plan)
     return detections
 
 
 def raise_test_condition(engine: Engine, gpu: Gpu, duration: Duration) -> Condition:
     found = finding("selftest", gpu=gpu.id)
-    with open_book(engine.store, boot_id(str(engine.configuration.sysroot))) as book:
-        book.hold(found, "selftest", expires_at=book.now + duration)
-        condition = book.ledger.conditions[condition_key(found, "selftest")]
+    with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
+        transaction.raise_condition(found, "selftest", expires_at=transaction.now + duration)
+        condition = transaction.state.conditions[condition_key(found, "selftest")]
     engine.store.raise_if_unsaved()
     return condition
 
 
 def _provoke_all(
-    engine: Engine, group: Sequence[Gpu], environment: Environment, turn: Turn, plan: RoundPlan
+    engine: Engine, group: Sequence[Gpu], environment: Environment, lease: Lease, plan: RoundPlan
 ) -> Iterator[Detection]:
     gpu = group[0]
     reader = AttemptReader(gpu, environment, plan.seed, engine.classifier)
     failed_start = None
     for provocation in PROVOCATIONS:
-        if obstacle := turn.interruption() or failed_start:
+        if obstacle := lease.interruption() or failed_start:
             yield judge_detection(provocation, gpu, reader.blank(provocation.case), obstacle=obstacle)
             continue
         if plan.on_case:
             plan.on_case(gpu.id, environment.name, provocation.words)
-        attempt, obstacle = _provoke(engine, group, reader, provocation, turn)
+        attempt, obstacle = _provoke(engine, group, reader, provocation, lease)
         evidence = attempt.diagnosis.evidence if attempt.diagnosis else ()
         detection = judge_detection(provocation, gpu, attempt.result, evidence, obstacle)
         failed_start = detection.note if attempt.result.case == STARTUP else None
@@ -87,22 +87,22 @@ def _provoke_all(
 
 
 def _provoke(
-    engine: Engine, group: Sequence[Gpu], reader: AttemptReader, provocation: Provocation, turn: Turn
+    engine: Engine, group: Sequence[Gpu], reader: AttemptReader, provocation: Provocation, lease: Lease
 ) -> tuple[Attempt, str | None]:
     """What came of it, and why that is no verdict if it is none."""
     settings, case, started = engine.configuration.settings.probes, provocation.case, time.time()
     if provocation.name == "hang":
         settings = replace(settings, timeout=min(settings.timeout, _HANG_DEADLINE))
     run = run_worker(
-        reader.environment, "probe", settings, turn, gpu=reader.gpu, cases=[case], seed=reader.seed
+        reader.environment, "probe", settings, lease, gpu=reader.gpu, cases=[case], seed=reader.seed
     )
     if not run.has_torch and len(engine.configuration.environments) == 1:
         raise no_torch_error([reader.environment])
-    turn.note_survivors(run.survivors)
+    lease.note_survivors(run.survivors)
     # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
     engine.host.read_kernel_log()
     if was_reset(engine.store, group, since=started):
-        turn.refusal = turn.refusal or f"the kernel reported a hang or reset after {provocation.words}"
+        lease.refusal = lease.refusal or f"the kernel reported a hang or reset after {provocation.words}"
     attempts = reader.attempts(run, [case])
     stuck = "its worker will not die" if run.survivors else None
     return attempts[0] if attempts else Attempt(reader.blank(case)), run.interruption or stuck

@@ -7,9 +7,9 @@ from functools import cache
 from msgspec import Struct
 
 from gpuwatchd.host.machine import boot_id
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.model.timestamps import shifted
-from gpuwatchd.state.cursors import TIMED_TYPES, read_bookmark, write_bookmark
+from gpuwatchd.state.cursors import TIMED_TYPES, read_cursor, write_cursor
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
 logger = logging.getLogger(__name__)
@@ -25,17 +25,17 @@ class _Setting(Struct, frozen=True):
     booted: float
 
 
-def follow_clock(ledger: Ledger) -> float:
-    """Return the time. If the clock was stepped since any process last looked, step the ledger with it."""
+def follow_clock(state: State) -> float:
+    """Return the time. If the clock was stepped since any process last looked, step the state with it."""
     now, booted = _read_clocks()
-    last = read_bookmark(ledger, "clock", _Setting)
+    last = read_cursor(state, "clock", _Setting)
     if last and last.boot_id == _this_boot():
         step = booted - last.booted
         if abs(step) < _SMALLEST_STEP_SECONDS:
             return now
         logger.warning("the clock was stepped by %+.0f s; stored ages and deadlines follow it", step)
-        shift_times(ledger, step, now)
-    write_bookmark(ledger, "clock", _Setting(_this_boot(), booted))
+        shift_times(state, step, now)
+    write_cursor(state, "clock", _Setting(_this_boot(), booted))
     return now
 
 
@@ -52,11 +52,11 @@ def _this_boot() -> str | None:
     return boot_id("")
 
 
-def shift_times(ledger: Ledger, step: float, now: float) -> None:
+def shift_times(state: State, step: float, now: float) -> None:
     """Move every stored Timestamp and Deadline by `step` seconds."""
     for name, kind in RECORD_TABLES.items():
-        table = getattr(ledger, name)
+        table = getattr(state, name)
         table.update({key: shifted(record, kind, step, now) for key, record in table.items()})
     for reader, kind in TIMED_TYPES.items():
-        if position := read_bookmark(ledger, reader, kind):
-            write_bookmark(ledger, reader, shifted(position, kind, step, now))
+        if position := read_cursor(state, reader, kind):
+            write_cursor(state, reader, shifted(position, kind, step, now))

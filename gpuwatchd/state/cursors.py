@@ -1,12 +1,12 @@
-"""What a reader keeps in the ledger, in a shape of its own."""
+"""What a reader keeps in the state, in a shape of its own."""
 
 from typing import Any, TypeVar
 
 import msgspec
 
 from gpuwatchd.diagnosis.telemetry_trend import Trend
-from gpuwatchd.model.records import Bookmark, CrashStreak, IsolationAttempts, Storm
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.records import CrashStreak, Cursor, IsolationAttempts, Storm
+from gpuwatchd.model.state import State
 
 T = TypeVar("T")
 
@@ -20,13 +20,13 @@ TIMED_TYPES: dict[str, Any] = {
 }
 
 
-def read_bookmark(ledger: Ledger, reader: str, kind: type[T]) -> T | None:
+def read_cursor(state: State, reader: str, kind: type[T]) -> T | None:
     """None for one that is garbled too, so that its reader starts afresh instead of failing for ever."""
     try:
-        return msgspec.json.decode(ledger.bookmarks[reader].position, type=kind)
+        return msgspec.json.decode(state.bookmarks[reader].position, type=kind)
     except (KeyError, msgspec.DecodeError):
         return None
 
 
-def write_bookmark(ledger: Ledger, reader: str, position: object) -> None:
-    ledger.bookmarks[reader] = Bookmark(reader=reader, position=msgspec.json.encode(position).decode())
+def write_cursor(state: State, reader: str, position: object) -> None:
+    state.bookmarks[reader] = Cursor(reader=reader, position=msgspec.json.encode(position).decode())

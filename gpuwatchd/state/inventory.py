@@ -10,26 +10,26 @@ from gpuwatchd.host.inventory import in_state, is_excluded, listing_order, recal
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import KnownGpu
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 
 
-def take_inventory(ledger: Ledger, sample: HostSample, exclude: Sequence[str]) -> list[Gpu]:
+def take_inventory(state: State, sample: HostSample, exclude: Sequence[str]) -> list[Gpu]:
     """Update the known GPUs and return all that the machine should have, or else the CPU."""
-    _follow_cards(ledger, sample)
-    before = {key: known.gpu for key, known in ledger.gpus.items()}
+    _follow_cards(state, sample)
+    before = {key: known.gpu for key, known in state.gpus.items()}
     present = {gpu.id: recall(gpu, before.get(gpu.id)) for gpu in sample.gpus}
     for gpu in present.values():
         if gpu.state != "lost" and gpu.id in before and before[gpu.id].state == "lost":
-            _await_new_probes(ledger, gpu.id)
+            _await_new_probes(state, gpu.id)
     missing = []
-    for gpu in remembered_gpus(ledger):
+    for gpu in remembered_gpus(state):
         if gpu.id in present:
             continue
         parent = present.get(gpu.parent or "")
         if parent and parent.state in WORKING:
-            _forget_partition(ledger, gpu)
+            _forget_partition(state, gpu)
         elif gpu.state == "unmanaged":
-            forget_gpu(ledger, gpu.id)
+            forget_gpu(state, gpu.id)
         elif gpu.parent is None:
             missing.append(_absent(gpu, sample))
     excluded = [name.lower() for name in exclude]
@@ -37,20 +37,20 @@ def take_inventory(ledger: Ledger, sample: HostSample, exclude: Sequence[str]) -
         in_state(gpu, "unmanaged", "excluded by the configuration") if is_excluded(gpu, excluded) else gpu
         for gpu in (*present.values(), *missing)
     ]
-    ledger.gpus.update({gpu.id: KnownGpu(gpu=gpu) for gpu in gpus})
+    state.gpus.update({gpu.id: KnownGpu(gpu=gpu) for gpu in gpus})
     if not gpus and not sample.gpu_signs:
         return [CPU]
     return sorted(gpus, key=listing_order)
 
 
-def remembered_gpus(ledger: Ledger) -> list[Gpu]:
-    return sorted((known.gpu for known in ledger.gpus.values() if not known.shelved), key=listing_order)
+def remembered_gpus(state: State) -> list[Gpu]:
+    return sorted((known.gpu for known in state.gpus.values() if not known.shelved), key=listing_order)
 
 
-def forget_gpu(ledger: Ledger, gpu_id: str) -> None:
-    gone = {key for key, known in ledger.gpus.items() if gpu_id in (key, known.gpu.parent)}
-    ledger.gpus = {key: known for key, known in ledger.gpus.items() if key not in gone}
-    ledger.move_records(lambda old: None if old in gone else old)
+def forget_gpu(state: State, gpu_id: str) -> None:
+    gone = {key for key, known in state.gpus.items() if gpu_id in (key, known.gpu.parent)}
+    state.gpus = {key: known for key, known in state.gpus.items() if key not in gone}
+    state.move_records(lambda old: None if old in gone else old)
 
 
 def _absent(gpu: Gpu, sample: HostSample) -> Gpu:
@@ -62,33 +62,33 @@ def _absent(gpu: Gpu, sample: HostSample) -> Gpu:
     return in_state(gpu, "lost", "it was seen before, and the driver no longer lists it")
 
 
-def _await_new_probes(ledger: Ledger, gpu_id: str) -> None:
+def _await_new_probes(state: State, gpu_id: str) -> None:
     """A card that was off the bus has started afresh, and what it passed before that proves nothing."""
-    for key, record in ledger.probes.items():
+    for key, record in state.probes.items():
         if record.gpu.startswith(gpu_id):
-            ledger.probes[key] = replace(record, boot_id="")
+            state.probes[key] = replace(record, boot_id="")
 
 
-def _forget_partition(ledger: Ledger, partition: Gpu) -> None:
+def _forget_partition(state: State, partition: Gpu) -> None:
     # Repartitioning must not wipe out a fault of the card.
-    for condition in list(ledger.conditions.values()):
+    for condition in list(state.conditions.values()):
         if (
             condition.gpu == partition.id
             and condition.blame == "hardware"
             and "probe" not in condition.cleared_by
         ):
             inherited = replace(condition, gpu=partition.parent)
-            ledger.conditions[inherited.key] = inherited
-    forget_gpu(ledger, partition.id)
+            state.conditions[inherited.key] = inherited
+    forget_gpu(state, partition.id)
 
 
-def _follow_cards(ledger: Ledger, sample: HostSample) -> None:
+def _follow_cards(state: State, sample: HostSample) -> None:
     """Records follow a card's UUID: a moved card keeps them, and a new card in its slot starts fresh."""
     cards = {gpu.id: gpu for gpu in sample.gpus if gpu.parent is None}
     uuids = Counter(gpu.uuid for gpu in cards.values())
     slots = {gpu.uuid: gpu.id for gpu in cards.values() if gpu.uuid and uuids[gpu.uuid] == 1}
     moves: dict[str, str | None] = {}
-    for slot, known in ledger.gpus.items():
+    for slot, known in state.gpus.items():
         before = known.gpu
         if before.parent is None and before.uuid in slots:
             moves[slot] = slots[before.uuid]
@@ -97,13 +97,13 @@ def _follow_cards(ledger: Ledger, sample: HostSample) -> None:
     moves = {old: new for old, new in moves.items() if old != new}
     if not moves:
         return
-    displaced = {slot for slot in moves.values() if slot in ledger.gpus}
-    partitions = {key for key, known in ledger.gpus.items() if known.gpu.parent in moves}
+    displaced = {slot for slot in moves.values() if slot in state.gpus}
+    partitions = {key for key, known in state.gpus.items() if known.gpu.parent in moves}
     moves = dict.fromkeys(displaced | partitions) | moves
-    ledger.move_records(lambda old: moves.get(old, old))
-    ledger.gpus = {
+    state.move_records(lambda old: moves.get(old, old))
+    state.gpus = {
         new: KnownGpu(gpu=replace(known.gpu, id=new), shelved=new not in cards) if old in moves else known
-        for old, known in ledger.gpus.items()
+        for old, known in state.gpus.items()
         if (new := moves.get(old, old))
     }
 

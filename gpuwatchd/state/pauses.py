@@ -8,8 +8,8 @@ from gpuwatchd.host.jobs import process_start, slurm_job_exists
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Event, Hold
-from gpuwatchd.model.state import Ledger
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.model.state import State
+from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.storage.locks import driver_lock, every_gpu_lock, gpu_lock, inspection_lock
 
 # A prolog pauses before its job has any process.
@@ -31,25 +31,27 @@ def describe_hold(hold: Hold) -> str:
     return f"paused by {hold.by} as {hold.name!r}" + (f": {hold.reason}" if hold.reason else "")
 
 
-def place_hold(ledger: Ledger, hold: Hold) -> None:
-    ledger.holds[hold.key] = hold
-    ledger.new_events.append(
+def place_hold(state: State, hold: Hold) -> None:
+    state.holds[hold.key] = hold
+    state.new_events.append(
         Event(time=hold.since, kind="paused", gpu=hold.gpu, by=hold.by, reason=describe_hold(hold))
     )
 
 
-def release_hold(book: Book, hold: Hold, why: str, by: str | None = None) -> None:
-    del book.ledger.holds[hold.key]
-    event = Event(time=book.now, kind="resumed", gpu=hold.gpu, by=by, reason=f"{hold.name!r} {why}")
-    book.ledger.new_events.append(event)
+def release_hold(transaction: Transaction, hold: Hold, why: str, by: str | None = None) -> None:
+    del transaction.state.holds[hold.key]
+    event = Event(time=transaction.now, kind="resumed", gpu=hold.gpu, by=by, reason=f"{hold.name!r} {why}")
+    transaction.state.new_events.append(event)
 
 
-def expire_holds(book: Book, sysroot: Path) -> None:
-    for hold in list(book.ledger.holds.values()):
-        if hold.until is not None and hold.until <= book.now:
-            release_hold(book, hold, "ran out")
-        elif hold.for_job and (hold.boot_id != book.boot_id or not _job_lives(hold, book.now, sysroot)):
-            release_hold(book, hold, "ended with its job")
+def expire_holds(transaction: Transaction, sysroot: Path) -> None:
+    for hold in list(transaction.state.holds.values()):
+        if hold.until is not None and hold.until <= transaction.now:
+            release_hold(transaction, hold, "ran out")
+        elif hold.for_job and (
+            hold.boot_id != transaction.boot_id or not _job_lives(hold, transaction.now, sysroot)
+        ):
+            release_hold(transaction, hold, "ended with its job")
 
 
 def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:

@@ -6,7 +6,16 @@ from typing import get_args
 
 from gpuwatchd.diagnosis.gpu_states import WORKING
 from gpuwatchd.diagnosis.probe_findings import OUTPUT
-from gpuwatchd.model.comparison import Change, ChangeKind, Comparison, Gap, Side, Speed, StackChange, Verdict
+from gpuwatchd.model.comparison import (
+    Change,
+    ChangeKind,
+    Comparison,
+    ComparisonVerdict,
+    Gap,
+    Side,
+    Speed,
+    StackChange,
+)
 from gpuwatchd.model.findings import SEVERITIES
 from gpuwatchd.model.results import STARTUP
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding, SnapshotGpu, Stack
@@ -34,7 +43,7 @@ _GpuPairs = Pairs[SnapshotGpu, SnapshotGpu]
 
 
 def compare(
-    before: Snapshot, after: Snapshot, threshold: float, *, family: int = 1, excused: Collection[str] = ()
+    before: Snapshot, after: Snapshot, threshold: float, *, family: int = 1, optional: Collection[str] = ()
 ) -> Comparison:
     """`family` is how many comparisons like this one are made together, and share one chance of error.
 
@@ -52,7 +61,7 @@ def compare(
     ]
     cases = family * max(1, sum(len(common_timings(*pair)) for pair in paired))
     runs = [
-        RunComparison(*pair, cases, threshold, drift_between(*pair, interleaved=interleaved), excused)
+        RunComparison(*pair, cases, threshold, drift_between(*pair, interleaved=interleaved), optional)
         for pair in paired
     ]
     return conclude(
@@ -63,7 +72,7 @@ def compare(
         changes=[
             *changes,
             *(change for run in runs for change in run.changes),
-            *_finding_changes(before, after, gpus, environments, excused),
+            *_finding_changes(before, after, gpus, environments, optional),
         ],
         speeds=[speed for run in runs for speed in run.speeds],
         gaps=[*gaps, *(gap for run in runs for gap in run.gaps)],
@@ -114,7 +123,7 @@ def conclude(
     effects = {change.effect for change in changes}
     unclear = sum(speed.pace == "unclear" for speed in speeds)
     doubts = [gap for gap in gaps if gap.leaves_doubt]
-    verdict: Verdict = "improved" if "better" in effects else "same"
+    verdict: ComparisonVerdict = "improved" if "better" in effects else "same"
     if "worse" in effects:
         verdict = "regressed"
     elif unclear or doubts:
@@ -227,14 +236,14 @@ def _finding_changes(
     after: Snapshot,
     gpus: _GpuPairs,
     environments: Pairs[str, str],
-    excused: Collection[str],
+    optional: Collection[str],
 ) -> Iterator[Change]:
     cards = {old.id: new.id for old, new in gpus.both}
     names = dict(environments.both)
     lacking = {*(gpu.id for gpu in gpus.only_before), *environments.only_before}
     extra = {*(gpu.id for gpu in gpus.only_after), *environments.only_after}
     # A snapshot also holds what earlier rounds found with probes that it did not run itself.
-    subjects = {STARTUP, OUTPUT, *set(before.probes).intersection((*after.probes, *excused))}
+    subjects = {STARTUP, OUTPUT, *set(before.probes).intersection((*after.probes, *optional))}
     old = _by_place(before.findings, cards, names, lacking, subjects)
     new = _by_place(after.findings, {}, {}, extra, subjects)
     for key, found in new.items():

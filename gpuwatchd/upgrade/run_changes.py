@@ -36,7 +36,7 @@ class RunComparison:
     threshold: float
     drift: float
     # Probes that need not have run after.
-    excused: Collection[str]
+    optional: Collection[str]
     changes: list[Change] = field(default_factory=list)
     speeds: list[Speed] = field(default_factory=list)
     unchanged: int = 0
@@ -101,7 +101,7 @@ class RunComparison:
                 f"before: {self.before.not_measured or _NOT_RUN}", bool(self.before.not_measured)
             ].append(key)
         elif new is None:
-            doubt = old.outcome != "skipped" and old.probe not in self.excused
+            doubt = old.outcome != "skipped" and old.probe not in self.optional
             self._gaps[f"after: {self.after.not_measured or _NOT_RUN}", doubt].append(key)
         elif "skipped" in (old.outcome, new.outcome):
             self._compare_skip(old, new)

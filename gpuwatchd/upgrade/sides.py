@@ -12,12 +12,12 @@ from gpuwatchd.model.gpu_names import find_gpus
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.upgrade.pairing import narrowed, pair_environments, pair_gpus
-from gpuwatchd.upgrade.snapshot_store import Shelf
-from gpuwatchd.upgrade.taking import Precedent
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore
+from gpuwatchd.upgrade.taking import EarlierTimings
 
 
 def stored_pair(
-    shelf: Shelf,
+    snapshot_store: SnapshotStore,
     before_source: str,
     after_source: str,
     *,
@@ -29,8 +29,8 @@ def stored_pair(
 
     `environments` is one name for both sides, or one for each. `gpu_names` name GPUs of the earlier side.
     """
-    before = _read_narrowed(shelf, before_source, environments[:1], probes)
-    after = _read_narrowed(shelf, after_source, environments[-1:], probes)
+    before = _read_narrowed(snapshot_store, before_source, environments[:1], probes)
+    after = _read_narrowed(snapshot_store, after_source, environments[-1:], probes)
     if not gpu_names:
         return before, after
     known = [Gpu(id=gpu.id, vendor=gpu.vendor, name=gpu.name, uuid=gpu.uuid) for gpu in before.gpus]
@@ -39,8 +39,10 @@ def stored_pair(
     return narrowed(before, gpus=ids), narrowed(after, gpus=partners)
 
 
-def _read_narrowed(shelf: Shelf, source: str, environments: Sequence[str], probes: Sequence[str]) -> Snapshot:
-    snapshot = shelf.read(source)
+def _read_narrowed(
+    snapshot_store: SnapshotStore, source: str, environments: Sequence[str], probes: Sequence[str]
+) -> Snapshot:
+    snapshot = snapshot_store.read(source)
     _require(source, "environment", environments, snapshot.environments)
     _require(source, "probe", probes, snapshot.probes)
     return narrowed(snapshot, environments=environments or None, probes=probes or None)
@@ -88,7 +90,7 @@ class FreshRun(NamedTuple):
 
     gpus: Sequence[Gpu]
     before: Snapshot
-    precedent: Precedent
+    earlier_timings: EarlierTimings
 
 
 def plan_fresh_run(
@@ -111,8 +113,8 @@ def plan_fresh_run(
         gpus = [gpu for gpu in gpus if gpu.id in earlier or gpu.id not in before.left_out]
     runs = {(run.gpu, run.environment): run for run in before.runs}
 
-    def precedent(gpu: str, environment: str) -> Sequence[Result]:
+    def earlier_timings(gpu: str, environment: str) -> Sequence[Result]:
         run = runs.get((earlier.get(gpu, ""), environments.get(environment, "")))
         return run.timings if run else ()
 
-    return FreshRun(gpus, before, precedent)
+    return FreshRun(gpus, before, earlier_timings)

@@ -20,7 +20,7 @@ _NAME = re.compile(r"\w[\w.+:@=-]{0,99}", re.ASCII)
 _NAMES_SHOWN = 10
 
 
-class Shelf:
+class SnapshotStore:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self.folder = state_dir / _FOLDER

@@ -20,12 +20,12 @@ from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition
-from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, Result, Visit
+from gpuwatchd.model.results import ALL_CASES, MULTI_GPU, ProbeRun, Result
 from gpuwatchd.model.snapshot import Run, Snapshot, SnapshotFinding
 from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, is_same_build
-from gpuwatchd.upgrade.timing import Stopwatch, reached_rungs, rung_cases, time_gpu
+from gpuwatchd.upgrade.timing import TimingSeries, reached_rungs, rung_cases, time_gpu
 
 # The same inputs every time, so that errors can be compared.
 SEED = 1
@@ -33,7 +33,7 @@ _RETRY_SECONDS = 2.0
 _UPGRADED = "the environment was changed while it was being measured"
 
 # Given a GPU's id and an environment's name: the earlier timings whose shapes are to be used again.
-Precedent = Callable[[str, str], Sequence[Result]]
+EarlierTimings = Callable[[str, str], Sequence[Result]]
 
 
 @dataclass
@@ -42,9 +42,9 @@ class _Trial:
 
     side: int
     environment: Environment
-    owed: list[str]
+    pending: list[str]
     results: dict[str, tuple[Result, ...]]
-    watch: Stopwatch | None = None
+    watch: TimingSeries | None = None
     obstacle: str | None = None
     # As each of its workers found it.
     software: set[Software] = field(default_factory=set)
@@ -53,24 +53,27 @@ class _Trial:
     def outcomes(self) -> list[Result]:
         return [result for results in self.results.values() for result in results]
 
-    def note(self, visit: Visit) -> None:
-        self.software.update(filter(None, [visit.software]))
-        for probe in set(visit.probes).intersection(self.owed):
+    def note(self, probe_run: ProbeRun) -> None:
+        self.software.update(filter(None, [probe_run.software]))
+        for probe in set(probe_run.probes).intersection(self.pending):
             # What failed before an interruption is not forgiven by the next attempt.
             failures = [result for result in self.results.get(probe, ()) if result.counts]
-            self.results[probe] = (*failures, *(r for r in visit.results_of(probe) if r.case != ALL_CASES))
+            self.results[probe] = (
+                *failures,
+                *(r for r in probe_run.results_of(probe) if r.case != ALL_CASES),
+            )
         # A worker that cannot start is a result, and no reason to wait.
-        done = set(visit.probes).difference(visit.unfinished if visit.interruption else ())
-        self.owed = [probe for probe in self.owed if probe not in done]
-        if not (self.obstacle and set(self.owed).difference(visit.probes, [MULTI_GPU])):
-            self.obstacle = visit.interruption
+        done = set(probe_run.probes).difference(probe_run.unfinished if probe_run.interruption else ())
+        self.pending = [probe for probe in self.pending if probe not in done]
+        if not (self.obstacle and set(self.pending).difference(probe_run.probes, [MULTI_GPU])):
+            self.obstacle = probe_run.interruption
 
     def run(self, gpu: Gpu, software: Software | None) -> Run:
         """`software` is what the snapshot says that it ran."""
-        watch = self.watch or Stopwatch(self.environment, [])
+        watch = self.watch or TimingSeries(self.environment, [])
         if software and not all(is_same_build(each, software) for each in self.software | watch.software):
             return Run(gpu=gpu.id, environment=self.environment.name, not_measured=_UPGRADED)
-        unreached = f"{', '.join(self.owed)} did not run" if self.owed else None
+        unreached = f"{', '.join(self.pending)} did not run" if self.pending else None
         return Run(
             gpu=gpu.id,
             environment=self.environment.name,
@@ -86,7 +89,7 @@ def take_snapshots(
     gpus: Sequence[Gpu],
     sides: Sequence[tuple[str, Sequence[Environment]]],
     plan: RoundPlan,
-    precedent: Precedent = lambda *_: (),
+    earlier_timings: EarlierTimings = lambda *_: (),
     *,
     on_change: Callable[[], None] = lambda: None,
 ) -> list[Snapshot]:
@@ -99,7 +102,7 @@ def take_snapshots(
     )
     taking.probe()
     with ThreadPoolExecutor(engine.configuration.settings.probes.parallel, "timing") as pool:
-        list(pool.map(lambda gpu: taking.time(gpu, precedent), gpus))
+        list(pool.map(lambda gpu: taking.time(gpu, earlier_timings), gpus))
     if plan.stop.is_set():
         raise UsageError("interrupted")
     engine.host.observe(with_xid_events=plan.unattended)
@@ -108,7 +111,7 @@ def take_snapshots(
     now = {gpu.id: gpu for gpu in engine.host.gpus}
     stacks = StackReader(engine.configuration)
     described = stacks.gpus([now.get(gpu.id, gpu) for gpu in gpus], sample)
-    with engine.rounds.verdict(plan.probes) as verdict:
+    with engine.rounds.report(plan.probes) as verdict:
         conditions = verdict.status(time.time()).findings
     pairing = secrets.token_hex(8) if len(sides) > 1 else None
     return [
@@ -176,8 +179,8 @@ class _Taking:
         self._engine = engine
         self._gpus = gpus
         self._sides = sides
-        self._plan = dataclasses.replace(plan, patience=min(plan.patience, wait))
-        self._patience = {gpu.id: wait for gpu in gpus}
+        self._plan = dataclasses.replace(plan, wait_seconds=min(plan.wait_seconds, wait))
+        self._wait_seconds = {gpu.id: wait for gpu in gpus}
         self.trials = {
             gpu.id: [
                 _Trial(side, environment, list(plan.probes), dict.fromkeys(plan.probes, ()))
@@ -190,23 +193,23 @@ class _Taking:
     def probe(self) -> None:
         alone = [probe for probe in self._plan.probes if probe != MULTI_GPU]
         self._run_rounds(self._gpus, alone, inspect=not self._plan.unattended)
-        while waiting := [gpu for gpu in self._gpus if self._owes(gpu, alone) and self._may_wait(gpu)]:
+        while waiting := [gpu for gpu in self._gpus if self._has_pending(gpu, alone) and self._may_wait(gpu)]:
             with self._after_a_wait(waiting):
-                if free := list(filter(self._engine.turns.is_free, waiting)):
+                if free := list(filter(self._engine.leases.is_free, waiting)):
                     self._run_rounds(free, alone)
         for group in peer_groups(self._gpus) if MULTI_GPU in self._plan.probes else ():
             self._probe_together(group)
 
-    def time(self, gpu: Gpu, precedent: Precedent) -> None:
+    def time(self, gpu: Gpu, earlier_timings: EarlierTimings) -> None:
         small = gpu.vendor == "cpu"
-        trials = [trial for trial in self.trials[gpu.id] if set(trial.owed) <= {MULTI_GPU}]
+        trials = [trial for trial in self.trials[gpu.id] if set(trial.pending) <= {MULTI_GPU}]
         reached = [reached_rungs(trial.outcomes, small=small) for trial in trials]
         for trial, own in zip(trials, reached, strict=True):
             # Each side gets the shapes that the other can reach too, or those of the earlier snapshot.
             others = reached if len(self._sides) > 1 else [own]
-            earlier = reached_rungs(precedent(gpu.id, trial.environment.name), small=small)
+            earlier = reached_rungs(earlier_timings(gpu.id, trial.environment.name), small=small)
             rungs = {key: earlier.get(key, min(each.get(key, own[key]) for each in others)) for key in own}
-            trial.watch = Stopwatch(trial.environment, rung_cases(rungs, small=small))
+            trial.watch = TimingSeries(trial.environment, rung_cases(rungs, small=small))
         watches = [trial.watch for trial in trials if trial.watch]
         obstacle = time_gpu(self._engine, gpu, watches, self._plan)
         while obstacle and self._may_wait(gpu):
@@ -219,9 +222,9 @@ class _Taking:
         if lacks_its_peers(group, self._engine.host.probeable()):
             return
         self._run_rounds(group, [MULTI_GPU])
-        while all(self._owes(gpu, [MULTI_GPU]) and self._may_wait(gpu) for gpu in group):
+        while all(self._has_pending(gpu, [MULTI_GPU]) and self._may_wait(gpu) for gpu in group):
             with self._after_a_wait(group):
-                if all(map(self._engine.turns.is_free, group)):
+                if all(map(self._engine.leases.is_free, group)):
                     self._run_rounds(group, [MULTI_GPU])
 
     def _run_rounds(self, gpus: Sequence[Gpu], probes: Sequence[str], *, inspect: bool = False) -> None:
@@ -233,25 +236,25 @@ class _Taking:
             (gpu.id, trial.environment.name): trial
             for gpu in gpus
             for trial in self.trials[gpu.id]
-            if trial.side == side and not set(trial.owed).isdisjoint(probes)
+            if trial.side == side and not set(trial.pending).isdisjoint(probes)
         }
         if not trials:
             return
         plan = dataclasses.replace(
             self._plan,
-            probes=tuple(probe for probe in probes if any(probe in each.owed for each in trials.values())),
+            probes=tuple(probe for probe in probes if any(probe in each.pending for each in trials.values())),
             environments=frozenset(name for _, name in trials),
         )
-        for visit in self._engine.rounds.run(gpus, plan, inspect=inspect, on_change=self._on_change):
-            if trial := trials.get((visit.gpu.id, visit.environment.name)):
-                trial.note(visit)
+        for probe_run in self._engine.rounds.run(gpus, plan, inspect=inspect, on_change=self._on_change):
+            if trial := trials.get((probe_run.gpu.id, probe_run.environment.name)):
+                trial.note(probe_run)
 
-    def _owes(self, gpu: Gpu, probes: Sequence[str]) -> bool:
-        return any(not set(trial.owed).isdisjoint(probes) for trial in self.trials[gpu.id])
+    def _has_pending(self, gpu: Gpu, probes: Sequence[str]) -> bool:
+        return any(not set(trial.pending).isdisjoint(probes) for trial in self.trials[gpu.id])
 
     def _may_wait(self, gpu: Gpu) -> bool:
         can_be_free = gpu.vendor == "cpu" or (gpu.state in WORKING and gpu.selector is not None)
-        return can_be_free and self._patience[gpu.id] > 0 and not self._plan.stop.is_set()
+        return can_be_free and self._wait_seconds[gpu.id] > 0 and not self._plan.stop.is_set()
 
     @contextlib.contextmanager
     def _after_a_wait(self, gpus: Sequence[Gpu], obstacle: str | None = None) -> Iterator[None]:
@@ -262,7 +265,7 @@ class _Taking:
             reason = obstacle or next(filter(None, (trial.obstacle for trial in trials)), "it is busy")
             if self._plan.on_case:
                 self._plan.on_case(gpu.id, trials[0].environment.name, f"waiting/{reason}")
-        self._plan.stop.wait(min(_RETRY_SECONDS, *(self._patience[gpu.id] for gpu in gpus)))
+        self._plan.stop.wait(min(_RETRY_SECONDS, *(self._wait_seconds[gpu.id] for gpu in gpus)))
         yield
         for gpu in gpus:
-            self._patience[gpu.id] -= time.monotonic() - began
+            self._wait_seconds[gpu.id] -= time.monotonic() - began

@@ -12,13 +12,13 @@ from msgspec.structs import asdict, replace
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.results import STARTUP, Result, Visit
+from gpuwatchd.model.results import STARTUP, ProbeRun, Result
 from gpuwatchd.model.snapshot import TimedWorker, Timing
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.leases import Turn
+from gpuwatchd.probing.leases import Lease
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.probing.runner import Visitor
+from gpuwatchd.probing.runner import ProbeRunner
 from gpuwatchd.upgrade.cpu_state import OtherWork, control_seconds
 from gpuwatchd.upgrade.stacks import is_same_build
 from gpuwatchd.upgrade.statistics import typical_seconds
@@ -26,7 +26,7 @@ from gpuwatchd.worker.cases import FULL_PROBES, RUNG, THROUGHPUT, Case, cases_of
 
 
 @dataclass
-class Stopwatch:
+class TimingSeries:
     """The timings of one environment on one GPU, collected from one worker after another."""
 
     environment: Environment
@@ -36,20 +36,20 @@ class Stopwatch:
     software: set[Software] = field(default_factory=set)
     _passes: dict[tuple[object, ...], list[Result]] = field(default_factory=lambda: defaultdict(list))
 
-    def note(self, visit: Visit) -> None:
-        if visit.software:
-            if not all(is_same_build(visit.software, each) for each in self.software):
+    def note(self, probe_run: ProbeRun) -> None:
+        if probe_run.software:
+            if not all(is_same_build(probe_run.software, each) for each in self.software):
                 # Timings of two builds are of no use, however many there are.
                 self.cases = []
-            self.software.add(visit.software)
-        for result in visit.results:
+            self.software.add(probe_run.software)
+        for result in probe_run.results:
             if result.outcome == "pass" and result.duration_seconds:
                 self._passes[result.key, tuple(result.shape.values())].append(result)
-        if failures := [result for result in visit.results if result.counts]:
+        if failures := [result for result in probe_run.results if result.counts]:
             self.failures += failures
             # Whatever broke is not provoked another dozen times.
             broken = {result.key for result in failures}
-            hopeless = visit.wedged or any(result.hung or result.case == STARTUP for result in failures)
+            hopeless = probe_run.wedged or any(result.hung or result.case == STARTUP for result in failures)
             self.cases = [c for c in self.cases if not hopeless and f"{c.probe}/{c.name}" not in broken]
 
     def timings(self) -> tuple[Timing, ...]:
@@ -78,24 +78,24 @@ def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
     ]
 
 
-def time_gpu(engine: Engine, gpu: Gpu, watches: Sequence[Stopwatch], plan: RoundPlan) -> str | None:
+def time_gpu(engine: Engine, gpu: Gpu, watches: Sequence[TimingSeries], plan: RoundPlan) -> str | None:
     """Give each stopwatch its workers, in turns. Return why that had to stop early, if it had to."""
     wanted = engine.configuration.settings.upgrade.workers
     if not any(watch.cases for watch in watches):
         return None
-    with engine.turns.take([gpu], plan) as turn, ThreadPoolExecutor(1, "reading") as reader:
+    with engine.leases.take([gpu], plan) as lease, ThreadPoolExecutor(1, "reading") as reader:
         for lap in range(wanted):
             # ABBA, so that a steady drift favours neither.
             for watch in reversed(watches) if lap % 2 else watches:
                 if not watch.cases or len(watch.workers) > lap:
                     continue
-                if reason := turn.interruption() or _run_worker(engine, gpu, watch, plan, turn, reader):
+                if reason := lease.interruption() or _run_worker(engine, gpu, watch, plan, lease, reader):
                     return reason
     return None
 
 
 def _run_worker(
-    engine: Engine, gpu: Gpu, watch: Stopwatch, plan: RoundPlan, turn: Turn, reader: ThreadPoolExecutor
+    engine: Engine, gpu: Gpu, watch: TimingSeries, plan: RoundPlan, lease: Lease, reader: ThreadPoolExecutor
 ) -> str | None:
     readings: list[Future[Readings]] = []
     settings = engine.configuration.settings
@@ -109,18 +109,20 @@ def _run_worker(
 
     if plan.on_case:
         plan.on_case(gpu.id, watch.environment.name, progress)
-    turn.on_case = on_case
+    lease.on_case = on_case
     attempts = AttemptReader(gpu, watch.environment, plan.seed, engine.classifier)
-    visitor = Visitor(attempts, settings.probes, turn, None, free_bytes=turn.free_bytes.get(gpu.id))
+    probe_runner = ProbeRunner(
+        attempts, settings.probes, lease, None, free_bytes=lease.free_bytes.get(gpu.id)
+    )
     other_work = OtherWork() if gpu.vendor == "cpu" else None
-    visit = visitor.visit(watch.cases, {})
-    turn.note_survivors(visitor.survivors)
-    if any(result.failed for result in visit.results):
+    probe_run = probe_runner.probe_run(watch.cases, {})
+    lease.note_survivors(probe_runner.survivors)
+    if any(result.failed for result in probe_run.results):
         # As unfinished, because passing a few of a probe's cases proves nothing about the others.
-        engine.rounds.record_failures(replace(visit, unfinished=frozenset(visit.probes)))
-    if visit.interruption and not any(result.counts for result in visit.results):
-        return visit.interruption
-    watch.note(visit)
+        engine.rounds.record_failures(replace(probe_run, unfinished=frozenset(probe_run.probes)))
+    if probe_run.interruption and not any(result.counts for result in probe_run.results):
+        return probe_run.interruption
+    watch.note(probe_run)
     watch.workers.append(_state(readings[0].result() if readings else Readings(), other_work))
     return None
 

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-_PATIENCE_SECONDS = 180
+_TIMEOUT_SECONDS = 180
 
 
 class Rendering(NamedTuple):
@@ -43,7 +43,7 @@ def render(page: str | Path, *, width=1200, height=1400, dark=False) -> Renderin
             url,
         ]
         variables = {"PATH": "/usr/bin:/bin", "HOME": folder}
-        done = subprocess.run(argv, env=variables, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(argv, env=variables, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
         assert done.returncode == 0, done.stderr
         assert done.stdout, done.stderr
         return Rendering(done.stdout, screenshot.read_bytes(), re.findall(r":CONSOLE\S* (.*)", done.stderr))

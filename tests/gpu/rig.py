@@ -23,19 +23,19 @@ from tests.gpu.vendor_tools import ToolError, find_tool
 
 # These only end a run that would never finish.
 _COMMAND_SECONDS = 3 * 3600
-_PATIENCE_SECONDS = 600
-_LOOK_EVERY_SECONDS = 0.05
+_TIMEOUT_SECONDS = 600
+_POLL_SECONDS = 0.05
 
 
 class Refusal(Exception):
     """The run cannot start here."""
 
 
-def wait_for(look, what, seconds=_PATIENCE_SECONDS):
+def wait_for(look, what, seconds=_TIMEOUT_SECONDS):
     deadline = time.monotonic() + seconds
     while not (value := look()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(_LOOK_EVERY_SECONDS)
+        time.sleep(_POLL_SECONDS)
     return value
 
 
@@ -75,7 +75,7 @@ class Program:
     def __init__(self, process):
         self.process = process
 
-    def answer(self, seconds=_PATIENCE_SECONDS):
+    def answer(self, seconds=_TIMEOUT_SECONDS):
         printed = []
         watchdog = threading.Timer(seconds, self.process.kill)
         watchdog.start()

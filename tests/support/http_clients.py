@@ -6,7 +6,7 @@ import trustme
 
 TOKEN = "3f9a1c5e7b2d4f6081a3c5e7"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 
 
 class Authority:

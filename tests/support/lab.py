@@ -31,13 +31,13 @@ HSA_EXCEPTION = (
 _SLOW = ("gemm", "attention", "layers", "encoder", "decoder")
 # Leaves the stand-in GPUs, which compute on the CPU, a round of a fraction of a second.
 ONLY_CROSS_ENTROPY = [{"case": probe, "reason": "slow without a GPU"} for probe in _SLOW]
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def eventually(look, what="the condition"):
     """Return the first true value of `look`. The deadline only ends a test that would never finish."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while not (value := look()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
@@ -269,7 +269,7 @@ class Lab:
 
     def run(self, command, *words, stdin=""):
         process = self.start(command, *words, stdin=subprocess.PIPE)
-        out, err = process.communicate(stdin, timeout=5 * _PATIENCE_SECONDS)
+        out, err = process.communicate(stdin, timeout=5 * _TIMEOUT_SECONDS)
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
     def json(self, command, *words, **options):
@@ -367,11 +367,11 @@ class Daemon:
         return self
 
     def get(self, path):
-        with _LOOPBACK.open(self.url + path, timeout=_PATIENCE_SECONDS) as response:
+        with _LOOPBACK.open(self.url + path, timeout=_TIMEOUT_SECONDS) as response:
             return response.read().decode()
 
     def connect(self, tls=None, source="127.0.0.1"):
-        options = {"timeout": _PATIENCE_SECONDS, "source_address": (source, 0)}
+        options = {"timeout": _TIMEOUT_SECONDS, "source_address": (source, 0)}
         if tls:
             return http.client.HTTPSConnection(*self.address, context=tls, **options)
         return http.client.HTTPConnection(*self.address, **options)
@@ -384,7 +384,7 @@ class Daemon:
             client.close()
 
     def raw(self, data=b""):
-        client = socket.create_connection(self.address, _PATIENCE_SECONDS)
+        client = socket.create_connection(self.address, _TIMEOUT_SECONDS)
         client.sendall(data)
         return client
 
@@ -435,6 +435,6 @@ class Daemon:
 
     def stop(self, number=signal.SIGTERM):
         self.process.send_signal(number)
-        status = self.process.wait(_PATIENCE_SECONDS)
+        status = self.process.wait(_TIMEOUT_SECONDS)
         assert "Traceback" not in self.log, self.log
         return status

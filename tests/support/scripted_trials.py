@@ -1,7 +1,7 @@
 """Isolations in which a function of each setup stands for the worker."""
 
 from gpuwatchd.isolate.conclusion import conclude
-from gpuwatchd.isolate.context import Scene, Setup
+from gpuwatchd.isolate.context import Setup, TrialContext
 from gpuwatchd.isolate.evidence import Evidence, Observation
 from gpuwatchd.isolate.search import next_trials
 from gpuwatchd.model.environment import Environment
@@ -51,13 +51,15 @@ def result(setup, ending, **details):
     )
 
 
-def scene(gpus=(A,), environments=(LAB,), case=MANY_SHORT, failure="abort", peers=(), **details):
+def context(gpus=(A,), environments=(LAB,), case=MANY_SHORT, failure="abort", peers=(), **details):
     start = Setup(gpus[0], environments[0], case, peers)
-    return Scene(start=start, failure=result(start, failure), gpus=gpus, environments=environments, **details)
+    return TrialContext(
+        start=start, failure=result(start, failure), gpus=gpus, environments=environments, **details
+    )
 
 
-def gather(scene, behave, trials=200):
-    evidence = Evidence(scene)
+def gather(context, behave, trials=200):
+    evidence = Evidence(context)
     for step in next_trials(evidence):
         if len(evidence.observations) == trials:
             assert trials < 200, "the search does not end"
@@ -67,8 +69,8 @@ def gather(scene, behave, trials=200):
     return evidence
 
 
-def isolate(scene, behave, trials=200):
-    return conclude(gather(scene, behave, trials))
+def isolate(context, behave, trials=200):
+    return conclude(gather(context, behave, trials))
 
 
 def when(test, ending="abort"):

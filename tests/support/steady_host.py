@@ -14,7 +14,7 @@ from gpuwatchd.worker.cases import FULL_PROBES, QUICK_PROBES
 from tests.support.doubles.sysfs import gpu_metrics
 from tests.support.lab import Daemon, Lab, causes
 
-_PATIENCE_SECONDS = 540
+_TIMEOUT_SECONDS = 540
 _PACKAGES = ("numpy", "triton", "tokenizers", "safetensors", "accelerate", "flash_attn", "blas", "dnn", "ccl")
 
 
@@ -56,18 +56,18 @@ class SteadyHost(Lab):
         """Give every GPU the full level and baseline of one of `model`'s, which spares nine workers each."""
         self._await_every_gpu(daemon, 'state="healthy"} 1.0')
         source = model.gpus[0].id
-        with model._store() as store, store.reading() as ledger:
-            records = [r for r in ledger.probes.values() if r.gpu == source and r.probe not in QUICK_PROBES]
-            baseline = next(each for each in ledger.baselines.values() if each.gpu == source)
-        with self._store() as store, store.changing() as ledger:
+        with model._store() as store, store.reading() as state:
+            records = [r for r in state.probes.values() if r.gpu == source and r.probe not in QUICK_PROBES]
+            baseline = next(each for each in state.baselines.values() if each.gpu == source)
+        with self._store() as store, store.changing() as state:
             for gpu in (each.id for each in self.gpus):
-                stack = ledger.probes[probe_key(gpu, baseline.environment, QUICK_PROBES[0])].stack
+                stack = state.probes[probe_key(gpu, baseline.environment, QUICK_PROBES[0])].stack
                 for record in records:
                     results = tuple(replace(result, gpu=gpu) for result in record.results)
                     copy = replace(record, gpu=gpu, stack=stack, results=results)
-                    ledger.probes[copy.key] = copy
+                    state.probes[copy.key] = copy
                 copy = replace(baseline, gpu=gpu)
-                ledger.baselines[copy.key] = copy
+                state.baselines[copy.key] = copy
 
     def stir(self) -> None:
         """Move the readings that never rest on real GPUs, so that no cache can pass for speed."""
@@ -86,7 +86,7 @@ class SteadyHost(Lab):
         return contextlib.closing(Store(self.state, HistorySettings()))
 
     def _await_every_gpu(self, daemon: Daemon, series: str) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while daemon.get("/metrics").count(series) < len(self.gpus):
             assert time.monotonic() < deadline, daemon.log
             time.sleep(1)

@@ -22,13 +22,13 @@ from gpuwatchd.model.ages import terse_age
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.upgrade.baselines.bookkeeping import accept
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.comparison import merge
-from gpuwatchd.upgrade.snapshot_store import Shelf
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore
 
 _DUE = "a comparison is due when the GPU is idle"
 
@@ -62,13 +62,13 @@ def execute(arguments: argparse.Namespace) -> int:
         return _accept(arguments, configuration)
     with (
         contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
-        store.reading() as ledger,
+        store.reading() as state,
     ):
-        baselines = _chosen(ledger, arguments)
+        baselines = _chosen(state, arguments)
     files = BaselineFiles(configuration.state_dir)
     if not (arguments.show or wants_report):
         return _list(baselines, files, configuration, as_json=arguments.json)
-    check_outputs(arguments, Shelf(configuration.state_dir))
+    check_outputs(arguments, SnapshotStore(configuration.state_dir))
     comparisons = [files.comparison(each.comparison_file) for each in baselines if each.comparison_file]
     lacking = [
         Gap(gpu=each.gpu, environment=each.environment, reason=reason)
@@ -88,25 +88,25 @@ def _why_not_compared(baseline: Baseline) -> str | None:
     return comparison.summary if comparison and comparison.is_open and not baseline.comparison_file else None
 
 
-def _chosen(ledger: Ledger, arguments: argparse.Namespace) -> list[Baseline]:
-    gpus = {gpu.id for gpu in known_gpus(ledger, arguments.gpu)}
-    known = {baseline.environment for baseline in ledger.baselines.values()}
+def _chosen(state: State, arguments: argparse.Namespace) -> list[Baseline]:
+    gpus = {gpu.id for gpu in known_gpus(state, arguments.gpu)}
+    known = {baseline.environment for baseline in state.baselines.values()}
     for name in set(arguments.names or ()).difference(known):
         raise UsageError(
             f"no baseline is of an environment {name!r:.80}; there are: {', '.join(known) or 'none'}"
         )
     return [
         baseline
-        for _, baseline in sorted(ledger.baselines.items())
+        for _, baseline in sorted(state.baselines.items())
         if (not gpus or baseline.gpu in gpus) and baseline.environment in (arguments.names or known)
     ]
 
 
 def _accept(arguments: argparse.Namespace, configuration: Configuration) -> int:
     reason = printable(arguments.reason or "", 500) or "no reason given"
-    with changing_state(configuration) as book:
-        chosen = _chosen(book.ledger, arguments)
-        accepted = [each for each in chosen if accept(book, each, by=operator_name(), reason=reason)]
+    with changing_state(configuration) as transaction:
+        chosen = _chosen(transaction.state, arguments)
+        accepted = [each for each in chosen if accept(transaction, each, by=operator_name(), reason=reason)]
     if arguments.json:
         print_json(accepted=[{"gpu": each.gpu, "environment": each.environment} for each in accepted])
         return OK

@@ -25,9 +25,9 @@ def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     causes = known_causes(arguments.cause)
     reason = printable(arguments.reason or "", 500) or "no reason given"
-    with changing_state(configuration) as book:
-        gpus = {gpu.id for gpu in known_gpus(book.ledger, arguments.gpu)}
-        cleared, retired = clear_conditions(book, gpus, causes, by=operator_name(), reason=reason)
+    with changing_state(configuration) as transaction:
+        gpus = {gpu.id for gpu in known_gpus(transaction.state, arguments.gpu)}
+        cleared, retired = clear_conditions(transaction, gpus, causes, by=operator_name(), reason=reason)
     if arguments.json:
         print_json(cleared=cleared, retired=retired)
         return OK

@@ -24,7 +24,7 @@ from gpuwatchd.model.snapshot import Snapshot
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
-from gpuwatchd.upgrade.snapshot_store import Shelf
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore
 from gpuwatchd.upgrade.taking import take_snapshots
 
 
@@ -49,18 +49,18 @@ def execute(arguments: argparse.Namespace) -> int:
     # With AFTER the environments are the snapshots', and need not be configured here.
     overrides = None if arguments.after is None else _without_environments(arguments)
     configuration = measuring_configuration(arguments, overrides)
-    shelf = Shelf(configuration.state_dir)
-    check_outputs(arguments, shelf)
+    snapshot_store = SnapshotStore(configuration.state_dir)
+    check_outputs(arguments, snapshot_store)
     if arguments.after is not None:
-        before, after = _two_snapshots(arguments, shelf)
+        before, after = _two_snapshots(arguments, snapshot_store)
     elif arguments.before is not None:
-        before, after = _against_fresh_run(arguments, configuration, shelf)
+        before, after = _against_fresh_run(arguments, configuration, snapshot_store)
     else:
         before, after = _two_environments(arguments, configuration)
     comparison = compare(before, after, configuration.settings.upgrade.threshold)
     if arguments.save is not None:
         with printed_despite_errors(comparison, arguments):
-            shelf.store(after, replace=arguments.replace)
+            snapshot_store.store(after, replace=arguments.replace)
     return present_comparison(comparison, arguments)
 
 
@@ -68,7 +68,7 @@ def _without_environments(arguments: argparse.Namespace) -> Overrides:
     return replace(overrides_of(arguments), python=(), environment=())
 
 
-def _two_snapshots(arguments: argparse.Namespace, shelf: Shelf) -> tuple[Snapshot, Snapshot]:
+def _two_snapshots(arguments: argparse.Namespace, snapshot_store: SnapshotStore) -> tuple[Snapshot, Snapshot]:
     if arguments.save is not None or arguments.python:
         raise UsageError("--save and --python are for a fresh run; leave them out, or leave out AFTER")
     names = arguments.environment or []
@@ -76,19 +76,24 @@ def _two_snapshots(arguments: argparse.Namespace, shelf: Shelf) -> tuple[Snapsho
         raise UsageError("pass --environment once, or twice for BEFORE's and AFTER's")
     probes = [probe_name(name) for name in arguments.probe or ()]
     return stored_pair(
-        shelf, arguments.before, arguments.after, environments=names, probes=probes, gpu_names=arguments.gpu
+        snapshot_store,
+        arguments.before,
+        arguments.after,
+        environments=names,
+        probes=probes,
+        gpu_names=arguments.gpu,
     )
 
 
 def _against_fresh_run(
-    arguments: argparse.Namespace, configuration: Configuration, shelf: Shelf
+    arguments: argparse.Namespace, configuration: Configuration, snapshot_store: SnapshotStore
 ) -> tuple[Snapshot, Snapshot]:
     """Read BEFORE, and measure the same GPUs, environments and probes again."""
     source = arguments.before
-    before = shelf.read(source)
+    before = snapshot_store.read(source)
     if not arguments.sides:
         names, pythons = environments_as_taken(
-            before, source, configuration.environment_names, is_trusted=shelf.is_own(source)
+            before, source, configuration.environment_names, is_trusted=snapshot_store.is_own(source)
         )
         overrides = replace(overrides_of(arguments), environment=names, python=pythons)
         configuration = measuring_configuration(arguments, overrides)
@@ -100,12 +105,12 @@ def _against_fresh_run(
     if arguments.probe or arguments.gpu:
         before = narrowed(before, probes=probes)
     if arguments.save is not None:
-        shelf.make_room(arguments.save, replace=arguments.replace)
+        snapshot_store.make_room(arguments.save, replace=arguments.replace)
     with interactive_round(probes) as plan, observed_engine(configuration) as engine:
         named = chosen_gpus(arguments, engine.host) if arguments.gpu else None
         fresh = plan_fresh_run(before, socket.gethostname(), engine.host.probeable(), named, earlier)
         sides = [(arguments.save or "now", configuration.environments)]
-        [after] = take_snapshots(engine, fresh.gpus, sides, plan, fresh.precedent)
+        [after] = take_snapshots(engine, fresh.gpus, sides, plan, fresh.earlier_timings)
     return fresh.before, after
 
 

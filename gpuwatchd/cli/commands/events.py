@@ -15,7 +15,7 @@ from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu_names import canonical_name
 from gpuwatchd.model.records import Event
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
 
@@ -35,8 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
     since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
     causes = known_causes(arguments.cause)
     with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
-        with store.reading() as ledger:
-            gpus = [gpu for name in arguments.gpu for gpu in _gpu_ids(ledger, name)]
+        with store.reading() as state:
+            gpus = [gpu for name in arguments.gpu for gpu in _gpu_ids(state, name)]
         events = store.events(
             EventFilter(since=since, until=until, gpus=gpus, causes=causes, limit=arguments.limit)
         )
@@ -64,9 +64,9 @@ def event_row(event: Event) -> tuple[object, ...]:
     return moment, event.gpu or "host", event.kind, event.cause, event.source, "; ".join(details)
 
 
-def _gpu_ids(ledger: Ledger, name: str) -> list[str]:
+def _gpu_ids(state: State, name: str) -> list[str]:
     try:
-        return [gpu.id for gpu in known_gpus(ledger, [name])]
+        return [gpu.id for gpu in known_gpus(state, [name])]
     except UsageError:
         # A retired GPU is no longer known, but its history is still there under its address.
         if re.match(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.\d", canonical_name(name)):

@@ -42,8 +42,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"there is no process {arguments.pid}; pass the PID of a running job")
     if arguments.gpu:
         _learn_gpus(configuration)
-    with changing_state(configuration) as book:
-        gpus = [gpu.id for gpu in known_gpus(book.ledger, arguments.gpu)] if arguments.gpu else None
+    with changing_state(configuration) as transaction:
+        gpus = [gpu.id for gpu in known_gpus(transaction.state, arguments.gpu)] if arguments.gpu else None
         places: list[str | None] = [*gpus] if gpus else [None]
         holds = [
             Hold(
@@ -51,17 +51,17 @@ def execute(arguments: argparse.Namespace) -> int:
                 gpu=gpu,
                 by=operator_name(),
                 reason=arguments.reason and printable(arguments.reason, 200),
-                since=book.now,
-                until=arguments.duration and book.now + arguments.duration,
+                since=transaction.now,
+                until=arguments.duration and transaction.now + arguments.duration,
                 slurm_job=arguments.job and str(arguments.job),
                 pid=arguments.pid,
                 pid_started=pid_started,
-                boot_id=book.boot_id,
+                boot_id=transaction.boot_id,
             )
             for gpu in places
         ]
         for hold in holds:
-            place_hold(book.ledger, hold)
+            place_hold(transaction.state, hold)
     places_named = ", ".join(gpus or ["the host"])
     maintenance = gpus is None and not holds[0].for_job
     wait_until_let_go(configuration.state_dir, gpus, driver=maintenance, timeout=arguments.wait)
@@ -90,8 +90,8 @@ def _daemon_answers(configuration: Configuration) -> bool:
 
 def _learn_gpus(configuration: Configuration) -> None:
     """Where gpuwatchd has never run, look at the machine once, so that its GPUs can be named."""
-    with changing_state(configuration) as book:
-        if remembered_gpus(book.ledger) or book.ledger.probes or book.ledger.holds:
+    with changing_state(configuration) as transaction:
+        if remembered_gpus(transaction.state) or transaction.state.probes or transaction.state.holds:
             return
     from gpuwatchd.host.monitor import HostMonitor
 
@@ -100,5 +100,5 @@ def _learn_gpus(configuration: Configuration) -> None:
         HostMonitor(configuration.sysroot, settings.telemetry, settings.exclude)
     ) as monitor:
         sample = monitor.sample()
-    with changing_state(configuration) as book:
-        take_inventory(book.ledger, sample, settings.exclude)
+    with changing_state(configuration) as transaction:
+        take_inventory(transaction.state, sample, settings.exclude)

@@ -17,13 +17,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     name = hold_name(arguments)
-    with changing_state(configuration) as book:
-        gpus = {gpu.id for gpu in known_gpus(book.ledger, arguments.gpu)}
-        released = [h for h in book.ledger.holds.values() if h.name == name and (not gpus or h.gpu in gpus)]
+    with changing_state(configuration) as transaction:
+        gpus = {gpu.id for gpu in known_gpus(transaction.state, arguments.gpu)}
+        released = [
+            h for h in transaction.state.holds.values() if h.name == name and (not gpus or h.gpu in gpus)
+        ]
         for hold in released:
-            release_hold(book, hold, "was released", operator_name())
-        expire_holds(book, configuration.sysroot)
-        remaining = list(book.ledger.holds.values())
+            release_hold(transaction, hold, "was released", operator_name())
+        expire_holds(transaction, configuration.sysroot)
+        remaining = list(transaction.state.holds.values())
     if arguments.json:
         print_json(released=released, holds=remaining)
         return OK

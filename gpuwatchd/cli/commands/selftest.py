@@ -69,8 +69,8 @@ def _print_selftest(detections: Sequence[Detection], alert: Condition | None, al
             last_note = detection.note
         terminal.line()
     counts = Counter(detection.status for detection in detections)
-    tally = ", ".join(f"{counts[status]} {_words(status)}" for status in _STYLES if counts[status])
-    terminal.line(f"{tally}. None of this counts against a GPU's health.")
+    counter = ", ".join(f"{counts[status]} {_words(status)}" for status in _STYLES if counts[status])
+    terminal.line(f"{counter}. None of this counts against a GPU's health.")
     if alert:
         terminal.line(
             f"The condition selftest holds on {alert.gpu} for {alert_for}, and the daemon exports it. "

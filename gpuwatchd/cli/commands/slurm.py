@@ -17,7 +17,7 @@ from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import remembered_gpus
 from gpuwatchd.state.pauses import place_hold, wait_until_let_go
 
@@ -90,15 +90,15 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     job = _job()
     if not (arguments.whole_node or has_gpus(os.environ)):
         return f"Job {job} has no GPU.", {"holds": []}
-    with changing_state(configuration) as book:
-        known = remembered_gpus(book.ledger)
+    with changing_state(configuration) as transaction:
+        known = remembered_gpus(transaction.state)
     # Outside the transaction, because this asks NVIDIA's driver.
     gpus = None if arguments.whole_node else job_gpus(known, os.environ, configuration.sysroot)
     ids = [gpu.id for gpu in gpus] if gpus else None
-    with changing_state(configuration) as book:
-        holds = _holds(book, f"job-{job}", job, ids or [None])
+    with changing_state(configuration) as transaction:
+        holds = _holds(transaction, f"job-{job}", job, ids or [None])
         # No event is recorded, here or in the epilog: a busy queue would push faults out of the history.
-        book.ledger.holds.update({hold.key: hold for hold in holds})
+        transaction.state.holds.update({hold.key: hold for hold in holds})
     wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
     return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
 
@@ -109,11 +109,11 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
         # Read before the release, after which the daemon starts the round and no longer shows it as pending.
         status = daemon_status(configuration) if arguments.verify_after else None
     finally:
-        with changing_state(configuration) as book:
-            released = [hold for hold in book.ledger.holds.values() if hold.name == f"job-{job}"]
+        with changing_state(configuration) as transaction:
+            released = [hold for hold in transaction.state.holds.values() if hold.name == f"job-{job}"]
             for hold in released:
-                del book.ledger.holds[hold.key]
-            remaining, since = list(book.ledger.holds.values()), book.now
+                del transaction.state.holds[hold.key]
+            remaining, since = list(transaction.state.holds.values()), transaction.now
     summary = f"Job {job} holds no GPU any more."
     overdue = sorted(overdue_gpus(status, released, remaining, arguments.verify_after)) if status else []
     fields: dict[str, object] = {"released": released, "overdue": overdue, "probed": []}
@@ -122,9 +122,11 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
     wait_for_round(configuration, overdue, since, deadline)
     status = daemon_status(configuration)
     # To the daemon this is a job arriving, so a round that it cuts short is skipped and never failed.
-    with changing_state(configuration) as book:
-        for hold in _holds(book, f"after-job-{job}", job, overdue, until=book.now + _HANDOVER_SECONDS):
-            place_hold(book.ledger, hold)
+    with changing_state(configuration) as transaction:
+        for hold in _holds(
+            transaction, f"after-job-{job}", job, overdue, until=transaction.now + _HANDOVER_SECONDS
+        ):
+            place_hold(transaction.state, hold)
     fields["probed"] = probed = sorted(probed_since(status, overdue, since))
     summary += f" Overdue: {', '.join(overdue)}. Probed in time: {', '.join(probed) or 'none'}."
     if status.health == "failed":
@@ -137,10 +139,18 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
 
 
 def _holds(
-    book: Book, name: str, job: str, places: Sequence[str | None], until: float | None = None
+    transaction: Transaction, name: str, job: str, places: Sequence[str | None], until: float | None = None
 ) -> list[Hold]:
     return [
-        Hold(name=name, gpu=gpu, by=_BY, since=book.now, until=until, slurm_job=job, boot_id=book.boot_id)
+        Hold(
+            name=name,
+            gpu=gpu,
+            by=_BY,
+            since=transaction.now,
+            until=until,
+            slurm_job=job,
+            boot_id=transaction.boot_id,
+        )
         for gpu in places
     ]
 

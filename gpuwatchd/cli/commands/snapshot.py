@@ -21,7 +21,7 @@ from gpuwatchd.model.results import OUTCOMES
 from gpuwatchd.model.snapshot import Run, Snapshot, Timing
 from gpuwatchd.model.text import printable
 from gpuwatchd.upgrade.documents import encode_snapshot
-from gpuwatchd.upgrade.snapshot_store import Shelf, check_writable, export
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore, check_writable, export
 from gpuwatchd.upgrade.speeds import describe_state
 from gpuwatchd.upgrade.tables import moment, rate_text, shape_text
 from gpuwatchd.upgrade.taking import take_snapshots
@@ -46,24 +46,24 @@ def execute(arguments: argparse.Namespace) -> int:
     if arguments.output is not None and (arguments.list or arguments.delete):
         raise UsageError("--output goes with a new snapshot or with --show; leave it out")
     configuration = measuring_configuration(arguments)
-    shelf = Shelf(configuration.state_dir)
+    snapshot_store = SnapshotStore(configuration.state_dir)
     if arguments.list:
-        _print_listing(shelf, as_json=arguments.json)
+        _print_listing(snapshot_store, as_json=arguments.json)
         return OK
     if arguments.delete:
-        shelf.delete(arguments.name)
+        snapshot_store.delete(arguments.name)
         print_json(deleted=arguments.name) if arguments.json else print(f"Deleted {arguments.name}.")
         return OK
     if arguments.output is not None:
         check_writable(Path(arguments.output), replace=arguments.replace)
     if arguments.show:
-        snapshot = shelf.read(arguments.name)
+        snapshot = snapshot_store.read(arguments.name)
         _present(snapshot, _export(snapshot, arguments), arguments, whole=True)
         return OK
-    shelf.make_room(arguments.name, replace=arguments.replace)
+    snapshot_store.make_room(arguments.name, replace=arguments.replace)
     snapshot = _take(arguments, configuration)
     try:
-        files = [shelf.store(snapshot, replace=arguments.replace)]
+        files = [snapshot_store.store(snapshot, replace=arguments.replace)]
     finally:
         # Even if the state folder has filled up meanwhile.
         exported = _export(snapshot, arguments)
@@ -112,7 +112,7 @@ def print_snapshot(snapshot: Snapshot, *, whole: bool) -> None:
                 names[run.gpu],
                 run.environment,
                 snapshot.environments[run.environment].get("torch"),
-                _tally(run),
+                _outcome_counts(run),
                 describe_state(run),
                 run.not_measured,
             )
@@ -135,13 +135,18 @@ def print_snapshot(snapshot: Snapshot, *, whole: bool) -> None:
         terminal.finding(found, found.severity.upper(), remarks, brief=not whole)
 
 
-def _print_listing(shelf: Shelf, *, as_json: bool) -> None:
-    entries = sorted((_entry(shelf, name) for name in shelf.names()), key=lambda entry: entry["taken"] or 0)
+def _print_listing(snapshot_store: SnapshotStore, *, as_json: bool) -> None:
+    entries = sorted(
+        (_entry(snapshot_store, name) for name in snapshot_store.names()),
+        key=lambda entry: entry["taken"] or 0,
+    )
     if as_json:
         print_json(snapshots=entries)
         return
     terminal = Terminal()
-    terminal.line(f"{len(entries)} stored in {shelf.folder}" if entries else f"None in {shelf.folder}")
+    terminal.line(
+        f"{len(entries)} stored in {snapshot_store.folder}" if entries else f"None in {snapshot_store.folder}"
+    )
     terminal.table(
         ("NAME", "TAKEN", "GPUS", "DRIVER", "TORCH", "PROBLEM"),
         (
@@ -158,17 +163,17 @@ def _print_listing(shelf: Shelf, *, as_json: bool) -> None:
     )
 
 
-def _entry(shelf: Shelf, name: str) -> dict[str, Any]:
+def _entry(snapshot_store: SnapshotStore, name: str) -> dict[str, Any]:
     entry = {
         "name": name,
-        "file": shelf.path_of(name),
+        "file": snapshot_store.path_of(name),
         "taken": None,
         "gpus": None,
         "drivers": [],
         "torch": [],
     }
     try:
-        snapshot = shelf.read(name)
+        snapshot = snapshot_store.read(name)
     except UsageError as error:
         return entry | {"error": str(error)}
     return entry | {
@@ -180,7 +185,7 @@ def _entry(shelf: Shelf, name: str) -> dict[str, Any]:
     }
 
 
-def _tally(run: Run) -> str:
+def _outcome_counts(run: Run) -> str:
     counts = Counter(result.outcome for result in run.results)
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in OUTCOMES if counts[outcome])
 

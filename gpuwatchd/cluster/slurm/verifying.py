@@ -16,7 +16,7 @@ from gpuwatchd.state.storage.locks import gpu_lock
 
 # The daemon notices a released GPU in about a second. If it has not begun by now, it has its reasons.
 _START_SECONDS = 5
-_LOOK_EVERY_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 def overdue_gpus(status: Status, released: Sequence[Hold], remaining: Sequence[Hold], age: float) -> set[str]:
@@ -35,8 +35,8 @@ def wait_for_round(
 ) -> None:
     """`since` is a Unix time, and `deadline` a monotonic one."""
     last_busy = time.monotonic()
-    while time.monotonic() + _LOOK_EVERY_SECONDS < min(deadline, last_busy + _START_SECONDS):
-        time.sleep(_LOOK_EVERY_SECONDS)
+    while time.monotonic() + _POLL_SECONDS < min(deadline, last_busy + _START_SECONDS):
+        time.sleep(_POLL_SECONDS)
         status = daemon_status(configuration)
         # The daemon may go straight on to the full level, which is not worth waiting for.
         if all(_has_passed(gpu, since) for gpu in status.gpus if gpu.id in gpus):

@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec.structs import asdict, replace
 
 from gpuwatchd.diagnosis.logs.addresses import GpuPaths
-from gpuwatchd.diagnosis.logs.counters import start_tally
+from gpuwatchd.diagnosis.logs.counters import start_counter
 from gpuwatchd.diagnosis.logs.decoding import LINE_BYTES
 from gpuwatchd.diagnosis.logs.kernel_records import drivers_words
 from gpuwatchd.diagnosis.logs.matcher import Matcher
@@ -58,7 +58,7 @@ class Classifier:
         scanner = Scanner(self._matcher(source), gpu_paths)
         for name, chunks in logs:
             scanner.read(name, chunks)
-        return diagnose(scanner.tallies, from_probe=source == "probe")
+        return diagnose(scanner.counters, from_probe=source == "probe")
 
     def match_kernel(self, message: str, gpu_paths: GpuPaths | None = None) -> KernelFinding | None:
         """Judge one record of the kernel log by itself. A hang is critical until a recovery follows."""
@@ -66,11 +66,11 @@ class Classifier:
         words = drivers_words(line)
         hits = self._matcher("kernel").hits(words) if words else []
         for hit in sorted(hits, key=lambda hit: WEIGHTS.index(hit.rule.weight)):
-            tally = start_tally(hit, line, gpu_paths)
-            if tally and tally.rule.weight != "aside":
+            counter = start_counter(hit, line, gpu_paths)
+            if counter and counter.rule.weight != "aside":
                 pid = _PID.search(message, 0, LINE_BYTES)
                 return KernelFinding(
-                    **asdict(describe(tally, from_probe=False)),
+                    **asdict(describe(counter, from_probe=False)),
                     rule=hit.rule.id,
                     xid=hit.code if hit.rule.code_table == "xid" else None,
                     pid=(int(pid[1]) or None) if pid else None,

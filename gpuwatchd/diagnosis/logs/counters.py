@@ -10,14 +10,14 @@ from gpuwatchd.diagnosis.logs.matcher import Hit
 from gpuwatchd.diagnosis.logs.patterns import compiled
 from gpuwatchd.diagnosis.logs.rules import Rule
 
-_MOST_TALLIES = 500
+_MOST_COUNTERS = 500
 _MOST_DETAILS = 8
 _EVIDENCE_BYTES = 500
 _DOCKER_OPENING = re.compile(rb'^\{"log": ?"')
 
 
 @dataclass(eq=False, kw_only=True)
-class Tally:
+class MatchCounter:
     rule: Rule
     gpu: str | None
     subject: str
@@ -36,27 +36,27 @@ class Tally:
 
 
 @dataclass
-class Tallies:
+class MatchCounters:
     gpu_paths: GpuPaths | None
-    seen: dict[tuple[str, str | None], Tally] = field(default_factory=dict)
+    seen: dict[tuple[str, str | None], MatchCounter] = field(default_factory=dict)
 
-    def record(self, hit: Hit, line: bytes, place: str, position: int) -> Tally | None:
+    def record(self, hit: Hit, line: bytes, place: str, position: int) -> MatchCounter | None:
         key = (hit.rule.id, hit.address)
-        if key not in self.seen and len(self.seen) >= _MOST_TALLIES:
+        if key not in self.seen and len(self.seen) >= _MOST_COUNTERS:
             # Memory stays bounded however many addresses and codes a log invents.
             key = (f"{hit.rule.cause} {hit.rule.weight}", None)
         if key not in self.seen:
-            tally = start_tally(hit, line, self.gpu_paths, place, position)
-            if tally is None:
+            counter = start_counter(hit, line, self.gpu_paths, place, position)
+            if counter is None:
                 return None
-            self.seen[key] = tally
+            self.seen[key] = counter
         self.seen[key].add(1, position)
         return self.seen[key]
 
 
-def start_tally(
+def start_counter(
     hit: Hit, line: bytes, gpu_paths: GpuPaths | None, place: str = "", position: int = 0
-) -> Tally | None:
+) -> MatchCounter | None:
     """Return None for a PCIe error that is known to be off every GPU's path."""
     rule, gpu, subject = hit.rule, hit.address, ""
     if rule.code_table == "sxid":
@@ -68,7 +68,7 @@ def start_tally(
             rule = replace(rule, weight="aside", severity="notice", summary=_off_path_summary(subject))
         elif gpu is None:
             return None
-    return Tally(
+    return MatchCounter(
         rule=rule,
         gpu=gpu,
         subject=subject,

@@ -10,7 +10,7 @@ from itertools import repeat
 from operator import getitem
 from typing import cast
 
-from gpuwatchd.diagnosis.logs.counters import Tally
+from gpuwatchd.diagnosis.logs.counters import MatchCounter
 from gpuwatchd.diagnosis.logs.patterns import compiled
 from gpuwatchd.diagnosis.logs.shapes import shape_of
 
@@ -22,7 +22,7 @@ _BLANK = (b"", b"")
 class Repeats:
     def __init__(self) -> None:
         self._decisive: dict[bytes, slice] = {}
-        self._tallies: dict[tuple[bytes, bytes], Sequence[Tally]] = {}
+        self._counters: dict[tuple[bytes, bytes], Sequence[MatchCounter]] = {}
         # What was learnt holds only while none of these patterns is near.
         self._contexts: set[str] = set()
         self._is_near: Callable[[str], bool] = lambda _: True
@@ -33,23 +33,25 @@ class Repeats:
         if any(map(self._is_near, self._contexts)):
             self._forget()
 
-    def learn(self, line: bytes, decisive: slice, tallies: Sequence[Tally], contexts: set[str]) -> None:
+    def learn(
+        self, line: bytes, decisive: slice, counters: Sequence[MatchCounter], contexts: set[str]
+    ) -> None:
         if any(map(self._is_near, contexts)):
             return
-        if len(self._tallies) >= _MOST_MESSAGES:
+        if len(self._counters) >= _MOST_MESSAGES:
             self._forget()
         self._contexts |= contexts
         shape = shape_of(line)
         if self._decisive.setdefault(shape, decisive) == decisive:
-            self._tallies[shape, line[decisive]] = tallies
+            self._counters[shape, line[decisive]] = counters
 
     def count(self, line: bytes, position: int) -> bool:
         """Count `line` if its message is known, and return whether it was."""
         shape = shape_of(line)
-        tallies = self._tallies.get((shape, line[self._decisive.get(shape, _NOTHING)]))
-        for tally in tallies or ():
-            tally.add(1, position)
-        return tallies is not None
+        counters = self._counters.get((shape, line[self._decisive.get(shape, _NOTHING)]))
+        for counter in counters or ():
+            counter.add(1, position)
+        return counters is not None
 
     def count_and_blank(self, text: bytes, first_position: int) -> tuple[bytes, int]:
         """Count the known messages in `text`. Return it with those lines emptied, and their number."""
@@ -58,27 +60,27 @@ class Repeats:
         parts = map(getitem, lines, map(self._decisive.get, shapes, repeat(_NOTHING)))
         messages = list(zip(shapes, cast("Iterator[bytes]", parts), strict=True))
         counts = Counter(messages)
-        if (tallies := self._one_storm(counts)) is not None and b"\r" not in text:
+        if (counters := self._one_storm(counts)) is not None and b"\r" not in text:
             # The usual block of a storm, for which no line need be looked at again.
             count = len(lines) - counts[_BLANK]
-            for tally in tallies:
-                tally.add(count, first_position + len(lines) - 1 - (len(text) - len(text.rstrip(b"\n"))))
+            for counter in counters:
+                counter.add(count, first_position + len(lines) - 1 - (len(text) - len(text.rstrip(b"\n"))))
             return b"\n" * (len(lines) - 1), count
         last_position = dict(zip(messages, range(first_position, first_position + len(lines)), strict=True))
         blanks = {}
-        for message in counts.keys() & self._tallies.keys():
-            for tally in self._tallies[message]:
-                tally.add(counts[message], last_position[message])
+        for message in counts.keys() & self._counters.keys():
+            for counter in self._counters[message]:
+                counter.add(counts[message], last_position[message])
             # A soft break must stay one, or later line numbers would be off.
             blanks[message] = b"\r" if message[0].endswith(b"\r") else b""
         return b"\n".join(map(blanks.get, messages, lines)), sum(map(counts.__getitem__, blanks))
 
-    def _one_storm(self, messages: Iterable[tuple[bytes, bytes]]) -> Sequence[Tally] | None:
+    def _one_storm(self, messages: Iterable[tuple[bytes, bytes]]) -> Sequence[MatchCounter] | None:
         """What every one of `messages` counts towards, if all are known and that is the same for all."""
-        known = [self._tallies.get(message) for message in messages if message != _BLANK]
+        known = [self._counters.get(message) for message in messages if message != _BLANK]
         return known[0] if known and known.count(known[0]) == len(known) else None
 
     def _forget(self) -> None:
         self._decisive.clear()
-        self._tallies.clear()
+        self._counters.clear()
         self._contexts.clear()

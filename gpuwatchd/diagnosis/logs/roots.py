@@ -7,7 +7,7 @@ from typing import get_args
 from msgspec.structs import asdict, replace
 
 from gpuwatchd.diagnosis.causes import MAY_BE_CRITICAL, catalogue
-from gpuwatchd.diagnosis.logs.counters import Tally
+from gpuwatchd.diagnosis.logs.counters import MatchCounter
 from gpuwatchd.diagnosis.logs.results import Diagnosis, LogFinding, Role
 from gpuwatchd.diagnosis.logs.rules import WEIGHTS
 from gpuwatchd.diagnosis.logs.wording import describe
@@ -20,22 +20,22 @@ _USER_FAULT_REACH = 100
 _ROLES: tuple[Role, ...] = get_args(Role)
 
 
-def diagnose(tallies: Sequence[Tally], *, from_probe: bool) -> Diagnosis:
-    severity = {tally: _severity(tally, tallies, from_probe) for tally in tallies}
-    ranked = sorted(tallies, key=lambda tally: _rank(tally, severity[tally]))
-    origins = {tally: _origin(tally, ranked) for tally in ranked}
-    able = [tally for tally in ranked if _may_be_root(tally, from_probe)]
-    root = next((tally for tally in able if not origins[tally]), None)
+def diagnose(counters: Sequence[MatchCounter], *, from_probe: bool) -> Diagnosis:
+    severity = {counter: _severity(counter, counters, from_probe) for counter in counters}
+    ranked = sorted(counters, key=lambda counter: _rank(counter, severity[counter]))
+    origins = {counter: _origin(counter, ranked) for counter in ranked}
+    able = [counter for counter in ranked if _may_be_root(counter, from_probe)]
+    root = next((counter for counter in able if not origins[counter]), None)
     if root is None:
         # Rules that name each other in a ring must not hide a failure.
-        root = next((tally for tally in able if _ends_in_ring(tally, origins)), None)
+        root = next((counter for counter in able if _ends_in_ring(counter, origins)), None)
 
-    roles = {tally: "root" if tally is root else _role(tally, origins[tally]) for tally in ranked}
-    groups: dict[tuple[str, str | None], list[Tally]] = defaultdict(list)
-    for tally in sorted(ranked, key=lambda tally: _ROLES.index(roles[tally])):
+    roles = {counter: "root" if counter is root else _role(counter, origins[counter]) for counter in ranked}
+    groups: dict[tuple[str, str | None], list[MatchCounter]] = defaultdict(list)
+    for counter in sorted(ranked, key=lambda counter: _ROLES.index(roles[counter])):
         # The job's own exception is of interest only as the origin of an echo.
-        if not _is_foreign(tally) or (root is None and tally in origins.values()):
-            groups[tally.rule.cause, tally.gpu or _only_gpu(tally, tallies)].append(tally)
+        if not _is_foreign(counter) or (root is None and counter in origins.values()):
+            groups[counter.rule.cause, counter.gpu or _only_gpu(counter, counters)].append(counter)
 
     findings = tuple(
         _merged(group, gpu, roles[group[0]], origins[group[0]], severity, from_probe)
@@ -44,105 +44,109 @@ def diagnose(tallies: Sequence[Tally], *, from_probe: bool) -> Diagnosis:
     return Diagnosis(root=findings[0] if root else None, findings=findings)
 
 
-def _severity(tally: Tally, tallies: Sequence[Tally], from_probe: bool) -> Severity:
-    severity = describe(tally, from_probe=from_probe).severity
-    recovered = tally.rule.cause in ("gpu_hang", "firmware_error") and any(
-        other.rule.recovered and other.last > tally.last and _same_gpu(tally, other) for other in tallies
+def _severity(counter: MatchCounter, counters: Sequence[MatchCounter], from_probe: bool) -> Severity:
+    severity = describe(counter, from_probe=from_probe).severity
+    recovered = counter.rule.cause in ("gpu_hang", "firmware_error") and any(
+        other.rule.recovered and other.last > counter.last and _same_gpu(counter, other) for other in counters
     )
     return "warning" if recovered and severity == "critical" else severity
 
 
-def _rank(tally: Tally, severity: Severity) -> tuple[int, bool, bool, bool, int]:
+def _rank(counter: MatchCounter, severity: Severity) -> tuple[int, bool, bool, bool, int]:
     """Order by weight; then critical before the rest, the machine before its users, early before late."""
-    blame = catalogue()[tally.rule.cause].blame
+    blame = catalogue()[counter.rule.cause].blame
     critical = severity == "critical"
     return (
-        WEIGHTS.index(tally.rule.weight),
+        WEIGHTS.index(counter.rule.weight),
         not (critical and blame == "hardware"),
         not critical,
         blame not in MAY_BE_CRITICAL,
-        tally.first,
+        counter.first,
     )
 
 
-def _origin(tally: Tally, ranked: Sequence[Tally]) -> Tally | None:
-    """Return what `tally` is an echo of. Of two that could each echo the other, the later does."""
+def _origin(counter: MatchCounter, ranked: Sequence[MatchCounter]) -> MatchCounter | None:
+    """Return what `counter` is an echo of. Of two that could each echo the other, the later does."""
     for other in ranked:
-        if _may_echo(tally, other) and not (_may_echo(other, tally) and tally.first <= other.first):
+        if _may_echo(counter, other) and not (_may_echo(other, counter) and counter.first <= other.first):
             return other
     return None
 
 
-def _may_echo(tally: Tally, other: Tally) -> bool:
-    rule, cause = tally.rule, other.rule.cause
-    if cause == rule.cause or not _same_gpu(tally, other):
+def _may_echo(counter: MatchCounter, other: MatchCounter) -> bool:
+    rule, cause = counter.rule, other.rule.cause
+    if cause == rule.cause or not _same_gpu(counter, other):
         return False
-    if other.rule.user_fault and tally.first > other.last + _USER_FAULT_REACH:
+    if other.rule.user_fault and counter.first > other.last + _USER_FAULT_REACH:
         return False
     if cause in rule.echo_of:
         if _is_foreign(other):
             # After an error, an exception was probably raised while cleaning up. A warning was survived.
-            return rule.weight != "error" or other.first < tally.first
+            return rule.weight != "error" or other.first < counter.first
         return other.rule.weight != "aside"
     return other.rule.weight == "error" and catalogue()[cause].blame in rule.echo_of
 
 
-def _ends_in_ring(tally: Tally, origins: dict[Tally, Tally | None]) -> bool:
+def _ends_in_ring(counter: MatchCounter, origins: dict[MatchCounter, MatchCounter | None]) -> bool:
     seen = set()
-    current: Tally | None = tally
+    current: MatchCounter | None = counter
     while current and current not in seen:
         seen.add(current)
         current = origins[current]
     return current is not None
 
 
-def _same_gpu(one: Tally, other: Tally) -> bool:
+def _same_gpu(one: MatchCounter, other: MatchCounter) -> bool:
     return one.gpu is None or other.gpu is None or one.gpu == other.gpu
 
 
-def _is_foreign(tally: Tally) -> bool:
-    return tally.rule.cause == "unclassified" and tally.rule.weight == "aside" and not tally.rule.code_table
+def _is_foreign(counter: MatchCounter) -> bool:
+    return (
+        counter.rule.cause == "unclassified"
+        and counter.rule.weight == "aside"
+        and not counter.rule.code_table
+    )
 
 
-def _may_be_root(tally: Tally, from_probe: bool) -> bool:
+def _may_be_root(counter: MatchCounter, from_probe: bool) -> bool:
     # A probe that failed did not fail of something cosmetic.
-    return tally.rule.weight != "aside" and not (from_probe and tally.rule.weight == "cosmetic")
+    return counter.rule.weight != "aside" and not (from_probe and counter.rule.weight == "cosmetic")
 
 
-def _role(tally: Tally, origin: Tally | None) -> Role:
-    if tally.rule.weight in ("cosmetic", "aside"):
+def _role(counter: MatchCounter, origin: MatchCounter | None) -> Role:
+    if counter.rule.weight in ("cosmetic", "aside"):
         return "bystander"
-    if origin and not (_is_foreign(origin) and tally.rule.weight == "warning"):
+    if origin and not (_is_foreign(origin) and counter.rule.weight == "warning"):
         return "echo"
-    return "independent" if tally.rule.weight == "error" else "bystander"
+    return "independent" if counter.rule.weight == "error" else "bystander"
 
 
-def _only_gpu(tally: Tally, tallies: Sequence[Tally]) -> str | None:
+def _only_gpu(counter: MatchCounter, counters: Sequence[MatchCounter]) -> str | None:
     """Drivers leave the address off some lines of a report that names it on others."""
-    gpus = {other.gpu for other in tallies if other.rule.cause == tally.rule.cause and other.gpu}
+    gpus = {other.gpu for other in counters if other.rule.cause == counter.rule.cause and other.gpu}
     return gpus.pop() if len(gpus) == 1 else None
 
 
 def _merged(
-    group: Sequence[Tally],
+    group: Sequence[MatchCounter],
     gpu: str | None,
     role: Role,
-    origin: Tally | None,
-    severity: dict[Tally, Severity],
+    origin: MatchCounter | None,
+    severity: dict[MatchCounter, Severity],
     from_probe: bool,
 ) -> LogFinding:
-    shown = sorted(group[:_MOST_EVIDENCE], key=lambda tally: tally.first)
+    shown = sorted(group[:_MOST_EVIDENCE], key=lambda counter: counter.first)
     merged = replace(
         describe(group[0], from_probe=from_probe),
         gpu=gpu,
-        severity=max((severity[tally] for tally in group), key=SEVERITIES.index),
-        evidence=tuple(printable(tally.evidence) for tally in shown),
-        count=sum(tally.count for tally in group),
+        severity=max((severity[counter] for counter in group), key=SEVERITIES.index),
+        evidence=tuple(printable(counter.evidence) for counter in shown),
+        count=sum(counter.count for counter in group),
     )
     return LogFinding(
         **asdict(merged),
         role=role,
         rule=group[0].rule.id,
-        places=tuple(printable(tally.place) for tally in shown),
+        places=tuple(printable(counter.place) for counter in shown),
         echo_of=origin.rule.cause if origin and role == "echo" else None,
     )

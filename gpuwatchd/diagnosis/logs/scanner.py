@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gpuwatchd.diagnosis.logs.addresses import GpuPaths
-from gpuwatchd.diagnosis.logs.counters import Tallies, Tally
+from gpuwatchd.diagnosis.logs.counters import MatchCounter, MatchCounters
 from gpuwatchd.diagnosis.logs.decoding import CONTINUED, OVERLAP, blocks
 from gpuwatchd.diagnosis.logs.matcher import CONTEXT_BYTES, Hit, Matcher
 from gpuwatchd.diagnosis.logs.patterns import compiled
@@ -25,7 +25,7 @@ class Scanner:
 
     def __init__(self, matcher: Matcher, gpu_paths: GpuPaths | None) -> None:
         self._matcher = matcher
-        self._tallies = Tallies(gpu_paths)
+        self._counters = MatchCounters(gpu_paths)
         self._repeats = Repeats()
         self._name = ""
         self._line_number = 1
@@ -33,8 +33,8 @@ class Scanner:
         self._position = 0
 
     @property
-    def tallies(self) -> list[Tally]:
-        return list(self._tallies.seen.values())
+    def counters(self) -> list[MatchCounter]:
+        return list(self._counters.seen.values())
 
     def read(self, name: str, chunks: Iterable[bytes]) -> None:
         self._name, self._line_number = name, 1
@@ -58,9 +58,9 @@ class Scanner:
     def _scan(self, block: bytes, before: bytes) -> int:
         """Return how many lines were repeats."""
         # Looking at every line of a short text spares the daemon the keyword automaton's memory.
-        worth_a_look = self._matcher.any_keyword() if len(block) > _PASTE_BYTES else compiled(".")
+        keywords = self._matcher.any_keyword() if len(block) > _PASTE_BYTES else compiled(".")
         repeats = counted_to = end = 0
-        while found := worth_a_look.search(block, end):
+        while found := keywords.search(block, end):
             offset = found.span()[0]
             start, end = block.rfind(b"\n", 0, offset) + 1, block.index(b"\n", offset)
             self._advance(block, counted_to, start)
@@ -90,10 +90,10 @@ class Scanner:
         if continued and any(hit.span[0] <= OVERLAP for hit in hits):
             counted = {hit.rule.cause for hit in self._matcher.hits(line[: 1 + OVERLAP], before)}
             hits = [hit for hit in hits if hit.span[0] > OVERLAP or hit.rule.cause not in counted]
-        tallies = self._record(hits, line, self._line_number, self._position)
+        counters = self._record(hits, line, self._line_number, self._position)
         # The pieces of a long line hardly ever repeat.
         if not continued and (decisive := self._matcher.decisive_part(line, hits)):
-            self._repeats.learn(raw_line, decisive, tallies, self._matcher.contexts(line))
+            self._repeats.learn(raw_line, decisive, counters, self._matcher.contexts(line))
 
     def _scan_wrapped(self, lines: list[bytes], first_number: int, position: int) -> None:
         # Each rule's id, with the index of a line where it is already counted.
@@ -122,14 +122,14 @@ class Scanner:
                 counted.update((hit.rule.id, index) for hit in new for index in run)
                 self._record(new, text, first_number + _numbered(lines[: run.start]), position + run.start)
 
-    def _record(self, hits: list[Hit], line: bytes, number: int, position: int) -> list[Tally]:
+    def _record(self, hits: list[Hit], line: bytes, number: int, position: int) -> list[MatchCounter]:
         place = f"{self._name}:{number}" if self._name else str(number)
         # Two rules for one cause on one line are one sighting; the earlier rule is the more specific.
         by_cause: dict[str, Hit] = {}
         for hit in hits:
             by_cause.setdefault(hit.rule.cause, hit)
-        recorded = (self._tallies.record(hit, line, place, position) for hit in by_cause.values())
-        return [tally for tally in recorded if tally]
+        recorded = (self._counters.record(hit, line, place, position) for hit in by_cause.values())
+        return [counter for counter in recorded if counter]
 
 
 def _numbered(lines: list[bytes]) -> int:

@@ -1,12 +1,12 @@
 """Making a finding of what a rule saw."""
 
 from gpuwatchd.diagnosis.causes import catalogue, finding
-from gpuwatchd.diagnosis.logs.counters import Tally
+from gpuwatchd.diagnosis.logs.counters import MatchCounter
 from gpuwatchd.model.findings import Finding
 
 
-def describe(tally: Tally, *, from_probe: bool) -> Finding:
-    rule = tally.rule
+def describe(counter: MatchCounter, *, from_probe: bool) -> Finding:
+    rule = counter.rule
     cause = catalogue()[rule.cause]
     blame, severity, advice = cause.blame, rule.severity or cause.severity, rule.advice
     if from_probe:
@@ -20,10 +20,10 @@ def describe(tally: Tally, *, from_probe: bool) -> Finding:
     summary = rule.summary or cause.summary
     return finding(
         rule.cause,
-        gpu=tally.gpu,
-        subject=tally.subject,
-        summary=f"{summary}: {', '.join(tally.details)}" if tally.details else summary,
-        evidence=[tally.evidence],
+        gpu=counter.gpu,
+        subject=counter.subject,
+        summary=f"{summary}: {', '.join(counter.details)}" if counter.details else summary,
+        evidence=[counter.evidence],
         advice=advice,
         blame=blame,
         severity=severity,

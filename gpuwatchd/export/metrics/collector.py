@@ -9,7 +9,7 @@ from gpuwatchd.export.metrics.families import Family, family
 from gpuwatchd.export.metrics.telemetry import telemetry_families
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.records import ProbeRecord, Tally
+from gpuwatchd.model.records import ProbeRecord, StoredCounter
 from gpuwatchd.model.results import OUTCOMES, Result
 from gpuwatchd.model.status import Status
 from gpuwatchd.worker.cases import QUICK_PROBES
@@ -44,7 +44,7 @@ class MetricsCollector:
         self,
         status: Status,
         records: Sequence[ProbeRecord],
-        tallies: Iterable[Tally],
+        tallies: Iterable[StoredCounter],
         sample: HostSample | None,
         flags: dict[str, bool],
     ) -> list[Family]:
@@ -112,9 +112,9 @@ def _gpu_families(status: Status) -> Iterator[Family]:
 
 
 def _counter_families(
-    gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], tallies: Sequence[Tally]
+    gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], tallies: Sequence[StoredCounter]
 ) -> Iterator[Family]:
-    counts = {(tally.metric, *tally.labels.values()): tally.value for tally in tallies}
+    counts = {(counter.metric, *counter.labels.values()): counter.value for counter in tallies}
     runs = [
         (gpu, environment, probe, outcome)
         for gpu in gpus

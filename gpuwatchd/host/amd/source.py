@@ -1,4 +1,4 @@
-"""Surveying the AMD GPUs, each card on its own so that one that hangs delays no other."""
+"""Sampling the AMD GPUs, each card on its own so that one that hangs delays no other."""
 
 import functools
 from collections import defaultdict
@@ -16,7 +16,14 @@ from gpuwatchd.host.amd.smi import AmdSmi
 from gpuwatchd.host.attributes import read_int, read_label
 from gpuwatchd.host.inventory import in_state, is_excluded
 from gpuwatchd.host.pci import is_suspended
-from gpuwatchd.host.protocol import ActivityRequest, SmiAnswer, SmiRequest, Source, Survey, SurveyRequest
+from gpuwatchd.host.protocol import (
+    ActivityRequest,
+    SampleRequest,
+    SamplerReport,
+    SmiAnswer,
+    SmiRequest,
+    Source,
+)
 from gpuwatchd.host.sampler.calls import Call, CallFailed, CallHung, Calls
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.gpu import Gpu
@@ -39,40 +46,40 @@ class AmdSource(Source):
         self._ras: defaultdict[str, RasReader] = defaultdict(RasReader)
         self._tables: defaultdict[str, GpuMetricsReader] = defaultdict(GpuMetricsReader)
 
-    def survey(self, request: SurveyRequest) -> Survey:
-        survey = Survey()
-        topology, processes = self._read_kfd(request.timeout, survey)
+    def sample(self, request: SampleRequest) -> SamplerReport:
+        sampled = SamplerReport()
+        topology, processes = self._read_kfd(request.timeout, sampled)
         cards = list_cards(self._sysroot, request.bus, topology)
         if not cards:
             if topology.denied:
-                survey.gpu_signs.append(f"KFD has {topology.denied} nodes that this process may not read")
-            survey.gpu_signs += (f"KFD: {status.error}" for status in survey.collectors if status.error)
-            return survey
+                sampled.gpu_signs.append(f"KFD has {topology.denied} nodes that this process may not read")
+            sampled.gpu_signs += (f"KFD: {status.error}" for status in sampled.collectors if status.error)
+            return sampled
         # A driver built into the kernel's tree has no version of its own.
         driver = read_label(f"{self._sysroot}/sys/module/amdgpu/version")
         driver = driver or machine.kernel_release(self._sysroot)
         calls = [self._start(card, request) for card in cards]
         errors = []
         for card, call in zip(cards, calls, strict=True):
-            gpu = replace(self._finish(card, call, survey), driver=driver)
+            gpu = replace(self._finish(card, call, sampled), driver=driver)
             if gpu.state in ("hung", "lost", "unreadable"):
                 errors.append(f"{gpu.id}: {gpu.state_reason}")
             partitions = card.partitions if gpu.state == "partitioned" else ()
-            survey.gpus.append(gpu)
-            survey.gpus += (
+            sampled.gpus.append(gpu)
+            sampled.gpus += (
                 replace(each, name=gpu.name, vbios=gpu.vbios, driver=driver) for each in partitions
             )
             for each in (gpu, *partitions):
                 ids = [part.kfd_id for part in partitions] if each.state == "partitioned" else [each.kfd_id]
                 if (users := users_of(ids, processes)) is not None:
-                    survey.processes[each.id] = users
-        survey.gpus = without_shared_uuids(survey.gpus)
+                    sampled.processes[each.id] = users
+        sampled.gpus = without_shared_uuids(sampled.gpus)
         if started := [call.seconds for call in calls if call]:
             error = "; ".join(errors) or None
-            survey.collectors.append(
+            sampled.collectors.append(
                 CollectorStatus(name="amdgpu", duration_seconds=max(started), error=error)
             )
-        return survey
+        return sampled
 
     def activity(self, request: ActivityRequest) -> Activity:
         return self._smi.fill_in(self._activity_from_sysfs(request), request.gpu.pci_address)
@@ -102,29 +109,31 @@ class AmdSource(Source):
             processes=users, utilization_ratio=utilization, memory_free_bytes=free, exclusive=False
         )
 
-    def _read_kfd(self, timeout: float, survey: Survey) -> tuple[Topology, list[KfdProcess] | None]:
+    def _read_kfd(self, timeout: float, sampled: SamplerReport) -> tuple[Topology, list[KfdProcess] | None]:
         call = self.calls.start(
             "kfd", lambda: (self._topology.read(), read_processes(self._sysroot)), timeout
         )
         try:
             topology, processes = call.result()
         except CallFailed as error:
-            survey.collectors.append(
+            sampled.collectors.append(
                 CollectorStatus(name="kfd", duration_seconds=call.seconds, error=str(error))
             )
             return self._last_topology, None
         self._last_topology = topology
         if topology.nodes:
-            survey.collectors.append(CollectorStatus(name="kfd", duration_seconds=call.seconds))
+            sampled.collectors.append(CollectorStatus(name="kfd", duration_seconds=call.seconds))
         return topology, processes
 
-    def _start(self, card: Card, request: SurveyRequest) -> Call[tuple[Gpu, Readings | None]] | None:
+    def _start(self, card: Card, request: SampleRequest) -> Call[tuple[Gpu, Readings | None]] | None:
         ours = card.gpu.state not in ("unmanaged", "no_permission")
         if card.function is None or not ours or is_excluded(card.gpu, request.exclude):
             return None
         return self.calls.start(card.gpu.id, functools.partial(self._read_card, card), request.timeout)
 
-    def _finish(self, card: Card, call: Call[tuple[Gpu, Readings | None]] | None, survey: Survey) -> Gpu:
+    def _finish(
+        self, card: Card, call: Call[tuple[Gpu, Readings | None]] | None, sampled: SamplerReport
+    ) -> Gpu:
         gpu, readings = card.gpu, None if card.function else Readings()
         try:
             if call:
@@ -135,7 +144,7 @@ class AmdSource(Source):
             return in_state(gpu, "unreadable", str(error))
         if readings is not None:
             # The firmware's word on each port, where it gives one, is live; KFD's list dates from start-up.
-            survey.readings[gpu.id] = replace(readings, links=readings.links or card.xgmi_links)
+            sampled.readings[gpu.id] = replace(readings, links=readings.links or card.xgmi_links)
         return gpu
 
     def _read_card(self, card: Card) -> tuple[Gpu, Readings | None]:

@@ -1,4 +1,4 @@
-"""Filling the gaps in a survey from pyrsmi. It is asked apart, so that its crash costs no other reading."""
+"""Filling the gaps in a sample from pyrsmi. It is asked apart, so that its crash costs no other reading."""
 
 import importlib.util
 import time
@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from gpuwatchd.host.inventory import has_generic_name
-from gpuwatchd.host.protocol import SmiAnswer, SmiCard, SmiRequest, Survey
+from gpuwatchd.host.protocol import SamplerReport, SmiAnswer, SmiCard, SmiRequest
 from gpuwatchd.host.sampler_process import SamplerError, SamplerProcess
 from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.gpu import Gpu
@@ -27,7 +27,7 @@ _LONGEST_BACKOFF_SECONDS = 3600.0
 
 
 class SmiSupplement:
-    """Asks the sampler for the pyrsmi readings that a survey lacks, and backs off after a failure."""
+    """Asks the sampler for the pyrsmi readings that a sample lacks, and backs off after a failure."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -36,14 +36,14 @@ class SmiSupplement:
         self._failures = 0
         self._retry_at = 0.0
 
-    def add_to(self, survey: Survey, sampler: SamplerProcess) -> None:
-        cards = [gpu for gpu in survey.gpus if gpu.vendor == "amd" and gpu.parent is None]
-        missing = {gpu.id: _missing(survey.readings.get(gpu.id)) for gpu in cards if _may_ask(gpu)}
+    def add_to(self, sampled: SamplerReport, sampler: SamplerProcess) -> None:
+        cards = [gpu for gpu in sampled.gpus if gpu.vendor == "amd" and gpu.parent is None]
+        missing = {gpu.id: _missing(sampled.readings.get(gpu.id)) for gpu in cards if _may_ask(gpu)}
         if not self._installed or not missing:
             return
         started = time.monotonic()
         if self._failure and started < self._retry_at:
-            survey.collectors.append(self._failure)
+            sampled.collectors.append(self._failure)
             return
         may_open = not any(gpu.state in ("suspended", "hung") for gpu in cards)
         request = SmiRequest(vendor="amd", missing=missing, may_open=may_open, timeout=self._timeout)
@@ -61,9 +61,9 @@ class SmiSupplement:
         else:
             self._failure, self._failures = None, 0
         if answer.error or answer.cards:
-            survey.collectors.append(status)
+            sampled.collectors.append(status)
         for address, card in answer.cards.items():
-            _merge(survey, address, card, missing[address])
+            _merge(sampled, address, card, missing[address])
 
 
 def _may_ask(gpu: Gpu) -> bool:
@@ -74,11 +74,11 @@ def _missing(readings: Readings | None) -> tuple[str, ...]:
     return tuple(field for field in _FIELDS if getattr(readings, field, None) in (None, ()))
 
 
-def _merge(survey: Survey, address: str, card: SmiCard, fields: tuple[str, ...]) -> None:
+def _merge(sampled: SamplerReport, address: str, card: SmiCard, fields: tuple[str, ...]) -> None:
     added = {field: getattr(card.readings, field) for field in fields}
-    readings = replace(survey.readings.get(address, Readings()), **added)
+    readings = replace(sampled.readings.get(address, Readings()), **added)
     if readings != Readings():
-        survey.readings[address] = readings
-    for position, gpu in enumerate(survey.gpus):
+        sampled.readings[address] = readings
+    for position, gpu in enumerate(sampled.gpus):
         if card.name and gpu.pci_address == address and has_generic_name(gpu):
-            survey.gpus[position] = replace(gpu, name=card.name)
+            sampled.gpus[position] = replace(gpu, name=card.name)

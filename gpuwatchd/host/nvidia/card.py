@@ -11,7 +11,7 @@ from gpuwatchd.host.nvidia.readings import read_device, read_memory
 from gpuwatchd.host.nvidia.session import Session
 from gpuwatchd.host.nvidia.usage import read_processes
 from gpuwatchd.host.pci import PciFunction, format_address
-from gpuwatchd.host.protocol import SurveyRequest
+from gpuwatchd.host.protocol import SampleRequest
 from gpuwatchd.model.activity import GpuProcess
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import Readings
@@ -28,7 +28,7 @@ class CardReport(Struct, kw_only=True):
     error: Exception | None = None
 
 
-def read_card(session: Session, request: SurveyRequest, report: CardReport) -> None:
+def read_card(session: Session, request: SampleRequest, report: CardReport) -> None:
     started = time.monotonic()
     device = Device(session.nvml, session.nvml.call("DeviceGetHandleByIndex", report.index))
     gpu, function = _locate(device, request)
@@ -57,7 +57,7 @@ def read_card(session: Session, request: SurveyRequest, report: CardReport) -> N
     report.readings[gpu.id] = replace(readings, links=session.nvlinks[gpu.id].read(device))
 
 
-def _locate(device: Device, request: SurveyRequest) -> tuple[Gpu, PciFunction | None]:
+def _locate(device: Device, request: SampleRequest) -> tuple[Gpu, PciFunction | None]:
     place = device.require("PciInfo")
     bus_id = place.busId if isinstance(place.busId, str) else place.busId.decode(errors="replace")
     try:

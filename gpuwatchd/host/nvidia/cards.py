@@ -8,22 +8,24 @@ from gpuwatchd.host.inventory import in_state, is_excluded
 from gpuwatchd.host.nvidia import failures, library
 from gpuwatchd.host.nvidia.card import CardReport, read_card
 from gpuwatchd.host.nvidia.session import Driver, Session
-from gpuwatchd.host.protocol import Survey, SurveyRequest
+from gpuwatchd.host.protocol import SampleRequest, SamplerReport
 from gpuwatchd.host.sampler.calls import Call, CallFailed
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import Readings
 
 
 class CardReader:
-    """Reads NVML's cards into a survey, each in a call with its own deadline."""
+    """Reads NVML's cards into a sample, each in a call with its own deadline."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         # What the latest call for each index has found so far.
         self._progress: dict[int, CardReport] = {}
 
-    def read(self, driver: Driver, request: SurveyRequest, bound: list[Gpu], survey: Survey) -> list[str]:
-        """Add the cards to `survey` and return what went wrong."""
+    def read(
+        self, driver: Driver, request: SampleRequest, bound: list[Gpu], sampled: SamplerReport
+    ) -> list[str]:
+        """Add the cards to `sampled` and return what went wrong."""
         left_alone = _left_alone_by_index(driver.gpu_count, bound, request)
         indices = range(driver.gpu_count)
         calls = {index: self._start(index, request) for index in indices if index not in left_alone}
@@ -39,27 +41,27 @@ class CardReader:
         for report in reports:
             gpu, error = report.gpu, report.error
             if gpu and (error is None or is_excluded(gpu, request.exclude)):
-                survey.gpus += (gpu, *report.instances)
-                survey.readings |= report.readings
-                survey.processes |= report.processes
+                sampled.gpus += (gpu, *report.instances)
+                sampled.readings |= report.readings
+                sampled.processes |= report.processes
             elif error:
                 errors.append(f"{gpu.id if gpu else f'NVML GPU {report.index}'}: {error}")
                 state = failures.state_of_card(error, nvml_works=nvml_works)
                 if gpu is None:
-                    survey.gpu_signs.append(errors[-1])
-                    survey.lost_without_address += errors[-1:] if state == "lost" else []
+                    sampled.gpu_signs.append(errors[-1])
+                    sampled.lost_without_address += errors[-1:] if state == "lost" else []
                     continue
-                survey.gpus.append(replace(in_state(gpu, state, str(error)), index=report.index))
+                sampled.gpus.append(replace(in_state(gpu, state, str(error)), index=report.index))
                 if failures.code_of(error) == library.RESET_REQUIRED:
-                    survey.readings[gpu.id] = Readings(recovery_action="reset")
+                    sampled.readings[gpu.id] = Readings(recovery_action="reset")
         return errors
 
-    def _start(self, index: int, request: SurveyRequest) -> Call[CardReport]:
+    def _start(self, index: int, request: SampleRequest) -> Call[CardReport]:
         return self._session.calls.start(
             index, functools.partial(self._read, index, request), request.timeout
         )
 
-    def _read(self, index: int, request: SurveyRequest) -> CardReport:
+    def _read(self, index: int, request: SampleRequest) -> CardReport:
         report = self._progress[index] = CardReport(index=index)
         try:
             read_card(self._session, request, report)
@@ -75,11 +77,11 @@ class CardReader:
             return CardReport(index=index, gpu=so_far.gpu if so_far else None, error=error)
 
 
-def is_left_alone(gpu: Gpu, request: SurveyRequest) -> bool:
+def is_left_alone(gpu: Gpu, request: SampleRequest) -> bool:
     return gpu.state in ("suspended", "unmanaged") or is_excluded(gpu, request.exclude)
 
 
-def _left_alone_by_index(count: int, bound: list[Gpu], request: SurveyRequest) -> dict[int, Gpu]:
+def _left_alone_by_index(count: int, bound: list[Gpu], request: SampleRequest) -> dict[int, Gpu]:
     """The cards that must not be asked anything, not even for a handle."""
     if len(bound) == count:
         by_index = dict(enumerate(bound))

@@ -3,7 +3,7 @@
 from gpuwatchd.host.nvidia import library
 from gpuwatchd.host.nvidia.card import CardReport
 from gpuwatchd.host.nvidia.library import NvmlError
-from gpuwatchd.host.protocol import SurveyRequest
+from gpuwatchd.host.protocol import SampleRequest
 from gpuwatchd.host.sampler.calls import CallHung
 from gpuwatchd.model.gpu import Gpu, GpuState
 
@@ -22,7 +22,7 @@ def code_of(error: Exception | None) -> int | None:
     return error.code if isinstance(error, NvmlError) else None
 
 
-def state_without_nvml(error: Exception, gpu: Gpu, request: SurveyRequest) -> GpuState:
+def state_without_nvml(error: Exception, gpu: Gpu, request: SampleRequest) -> GpuState:
     """Each card's state when NVML cannot even be opened, which does not say what card is at fault."""
     code = code_of(error)
     if isinstance(error, CallHung):

@@ -1,4 +1,4 @@
-"""When NVML is open. It stays so between surveys, except while it is failing or out of date."""
+"""When NVML is open. It stays so between samples, except while it is failing or out of date."""
 
 import contextlib
 import time

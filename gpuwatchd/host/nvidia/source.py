@@ -1,4 +1,4 @@
-"""Surveying the NVIDIA GPUs: whether to ask NVML at all, and what to make of the cards that it leaves out."""
+"""Sampling the NVIDIA GPUs: whether to ask NVML at all, and what to make of the cards that it leaves out."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from gpuwatchd.host.nvidia.library import NvmlError
 from gpuwatchd.host.nvidia.session import Session
 from gpuwatchd.host.nvidia.usage import has_own_pid_namespace, read_activity
 from gpuwatchd.host.pci import is_suspended
-from gpuwatchd.host.protocol import ActivityRequest, Source, Survey, SurveyRequest
+from gpuwatchd.host.protocol import ActivityRequest, SampleRequest, SamplerReport, Source
 from gpuwatchd.host.sampler.calls import CallFailed
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.gpu import Gpu
@@ -41,29 +41,29 @@ class NvidiaSource(Source):
         self._troubled = False
         self._quiet_until = 0.0
 
-    def survey(self, request: SurveyRequest) -> Survey:
-        survey = Survey()
+    def sample(self, request: SampleRequest) -> SamplerReport:
+        sampled = SamplerReport()
         started = time.monotonic()
         module = kernel_module.module_version(self._sysroot)
         on_bus = [gpu_on_bus(function) for function in request.bus.gpus if function.vendor == "nvidia"]
         bound = [gpu for gpu in on_bus if gpu.state in ("unreadable", "suspended")]
         self._renew_if_due((module, [gpu.id for gpu in on_bus], [gpu.id for gpu in bound]), request.timeout)
         if self._session.nvml.is_outdated():
-            survey.outdated = True
+            sampled.outdated = True
         elif on_bus and all(is_left_alone(gpu, request) for gpu in on_bus):
             # Opening NVML would wake them, or try to load the module.
             self._session.close(request.timeout)
             # A machine's only NVIDIA GPU can be selected without knowing its UUID.
             named = any(gpu.uuid for gpu in request.known if gpu.vendor == "nvidia")
             selector = "0" if len(bound) == 1 and not named else None
-            survey.gpus += (replace(gpu, driver=module, selector=selector) for gpu in bound)
+            sampled.gpus += (replace(gpu, driver=module, selector=selector) for gpu in bound)
         elif started >= self._quiet_until:
-            errors = self._ask_nvml(request, bound, module, survey)
+            errors = self._ask_nvml(request, bound, module, sampled)
             if errors is not None:
                 seconds, error = time.monotonic() - started, "; ".join(errors) or None
-                survey.collectors.append(CollectorStatus(name="nvml", duration_seconds=seconds, error=error))
-        survey.xid_events += self._session.xids.take()
-        return survey
+                sampled.collectors.append(CollectorStatus(name="nvml", duration_seconds=seconds, error=error))
+        sampled.xid_events += self._session.xids.take()
+        return sampled
 
     def activity(self, request: ActivityRequest) -> Activity:
         gpu, nvml, confined = request.gpu, self._session.nvml, self._session.confined
@@ -96,7 +96,7 @@ class NvidiaSource(Source):
             self._setting = setting
 
     def _ask_nvml(
-        self, request: SurveyRequest, bound: list[Gpu], module: str | None, survey: Survey
+        self, request: SampleRequest, bound: list[Gpu], module: str | None, sampled: SamplerReport
     ) -> list[str] | None:
         """Returns what went wrong; None on a machine that has nothing to do with NVIDIA."""
         off_bus = [gpu for gpu in request.known if gpu.vendor == "nvidia" and not gpu.on_bus]
@@ -104,30 +104,35 @@ class NvidiaSource(Source):
             driver = self._session.open(2 * request.timeout)
         except (NvmlError, CallFailed) as error:
             self._session.close(request.timeout / 2)
-            return self._without_nvml(error, request, bound + off_bus, module, survey)
-        survey.cuda_version = driver.cuda_version
-        errors = self._cards.read(driver, request, bound, survey)
+            return self._without_nvml(error, request, bound + off_bus, module, sampled)
+        sampled.cuda_version = driver.cuda_version
+        errors = self._cards.read(driver, request, bound, sampled)
         with contextlib.suppress(CallFailed):
             self.calls.start("xids", self._session.xids.collect, request.timeout / 4).result()
-        listed = {gpu.id for gpu in survey.gpus}
+        listed = {gpu.id for gpu in sampled.gpus}
         unlisted = [gpu for gpu in bound if gpu.id not in listed]
-        if survey.gpu_signs:
+        if sampled.gpu_signs:
             # One of them is the failing card, but which is not known.
-            survey.gpus += (in_state(gpu, "unreadable", survey.gpu_signs[0]) for gpu in unlisted)
+            sampled.gpus += (in_state(gpu, "unreadable", sampled.gpu_signs[0]) for gpu in unlisted)
         else:
-            survey.gpus += self._explain(kernel_module.explain_absence, unlisted, request)
-        working = any(gpu.state in ("ready", "partitioned", "suspended") for gpu in survey.gpus)
-        for position, gpu in enumerate(survey.gpus):
+            sampled.gpus += self._explain(kernel_module.explain_absence, unlisted, request)
+        working = any(gpu.state in ("ready", "partitioned", "suspended") for gpu in sampled.gpus)
+        for position, gpu in enumerate(sampled.gpus):
             if not working and gpu.state_reason == kernel_module.NOT_GIVEN:
                 gpu = in_state(gpu, "no_permission", gpu.state_reason)
-            survey.gpus[position] = replace(gpu, driver=driver.version or module)
-        self._troubled = bool(errors) or any(gpu.state == "init_failed" for gpu in survey.gpus)
+            sampled.gpus[position] = replace(gpu, driver=driver.version or module)
+        self._troubled = bool(errors) or any(gpu.state == "init_failed" for gpu in sampled.gpus)
         if not working:
             self._session.close(request.timeout / 4)
-        return errors if survey.gpus or errors else None
+        return errors if sampled.gpus or errors else None
 
     def _without_nvml(
-        self, error: Exception, request: SurveyRequest, cards: list[Gpu], module: str | None, survey: Survey
+        self,
+        error: Exception,
+        request: SampleRequest,
+        cards: list[Gpu],
+        module: str | None,
+        sampled: SamplerReport,
     ) -> list[str] | None:
         code = failures.code_of(error)
         reason = str(error) if code else f"opening NVML: {error}"
@@ -136,18 +141,18 @@ class NvidiaSource(Source):
         for gpu in cards:
             if gpu.state != "suspended" or not gpu.on_bus:
                 gpu = in_state(gpu, failures.state_without_nvml(error, gpu, request), reason)
-            survey.gpus.append(replace(gpu, driver=module))
+            sampled.gpus.append(replace(gpu, driver=module))
         if cards or any(function.vendor == "nvidia" for function in request.bus.gpus):
             return [reason]
         if module or code not in (library.LIBRARY_NOT_FOUND, library.DRIVER_NOT_LOADED):
-            survey.gpu_signs.append(f"the nvidia module {module} is loaded; {reason}" if module else reason)
+            sampled.gpu_signs.append(f"the nvidia module {module} is loaded; {reason}" if module else reason)
             return [reason]
         if request.bus.visible:
             # Each try makes the library run modprobe.
             self._quiet_until = time.monotonic() + _RETRY_TIMEOUTS * request.timeout
         return None
 
-    def _explain(self, how: Callable[[str, Gpu], Gpu], cards: list[Gpu], request: SurveyRequest) -> list[Gpu]:
+    def _explain(self, how: Callable[[str, Gpu], Gpu], cards: list[Gpu], request: SampleRequest) -> list[Gpu]:
         """Once per card: asking makes the driver try to start it, and log each failure."""
         calls = {
             gpu.id: self.calls.start(

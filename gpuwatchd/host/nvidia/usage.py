@@ -27,7 +27,7 @@ def read_processes(device: Device, *, confined: bool) -> tuple[GpuProcess, ...] 
     if computing is None:
         return None
     drawing = _listed(device, "Graphics") or []
-    if confined and not computing and not drawing and _holds_a_job(device):
+    if confined and not computing and not drawing and _has_a_job(device):
         # It may be our own worker's, made a moment ago.
         computing = _listed(device, "Compute")
         if not computing:
@@ -63,5 +63,5 @@ def _listed(device: Device, kind: str) -> list[Any] | None:
     return processes
 
 
-def _holds_a_job(device: Device) -> bool:
+def _has_a_job(device: Device) -> bool:
     return (read_unreserved_use(device) or 0) >= _LEAST_JOB_BYTES

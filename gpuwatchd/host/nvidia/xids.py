@@ -11,11 +11,11 @@ from gpuwatchd.host.nvidia.library import Nvml, NvmlError
 from gpuwatchd.model.telemetry import XidEvent
 
 _XID_EVENTS = 0x8
-_MOST_PER_SURVEY = 256
+_MOST_PER_SAMPLE = 256
 
 
 class XidListener:
-    """Subscribes to each GPU's Xid events, and queues them for the next survey."""
+    """Subscribes to each GPU's Xid events, and queues them for the next sample."""
 
     def __init__(self, nvml: Nvml) -> None:
         self._nvml = nvml
@@ -23,7 +23,7 @@ class XidListener:
         self._event_set: Any = None
         # The GPU's id by its handle's address.
         self._watched: dict[int | None, str] = {}
-        self._events: deque[XidEvent] = deque(maxlen=_MOST_PER_SURVEY)
+        self._events: deque[XidEvent] = deque(maxlen=_MOST_PER_SAMPLE)
 
     def watch(self, device: Device, gpu_id: str) -> None:
         key = _address(device.handle)
@@ -38,7 +38,7 @@ class XidListener:
     def collect(self) -> None:
         # An empty queue is an error too: a timeout.
         with contextlib.suppress(NvmlError):
-            for _ in range(_MOST_PER_SURVEY if self._event_set else 0):
+            for _ in range(_MOST_PER_SAMPLE if self._event_set else 0):
                 event = self._nvml.call("EventSetWait_v2", self._event_set, 0)
                 gpu_id = self._watched.get(_address(event.device))
                 if gpu_id and event.eventType & _XID_EVENTS:

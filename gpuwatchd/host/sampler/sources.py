@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gpuwatchd.host.protocol import ActivityRequest, Request, SmiAnswer, Survey, SurveyRequest
+from gpuwatchd.host.protocol import ActivityRequest, Request, SampleRequest, SamplerReport, SmiAnswer
 from gpuwatchd.host.sampler.calls import CallFailed, Calls
 from gpuwatchd.host.sampler.owners import Owners
 from gpuwatchd.host.vendors import all_vendors, vendor_named
@@ -21,9 +21,9 @@ class Sources:
         self._sources = {vendor.name: vendor.open_source(sysroot) for vendor in all_vendors()}
         self._owners = Owners(sysroot)
 
-    def answer(self, request: Request) -> Survey | Activity | SmiAnswer:
-        if isinstance(request, SurveyRequest):
-            return self._survey(request)
+    def answer(self, request: Request) -> SamplerReport | Activity | SmiAnswer:
+        if isinstance(request, SampleRequest):
+            return self._take_sample(request)
         if isinstance(request, ActivityRequest):
             return self._activity(request)
         return self._sources[request.vendor].read_supplement(request)
@@ -32,37 +32,37 @@ class Sources:
         for source in self._sources.values():
             source.close(timeout=1.0)
 
-    def _survey(self, request: SurveyRequest) -> Survey:
-        survey, sources = Survey(), self._sources.values()
+    def _take_sample(self, request: SampleRequest) -> SamplerReport:
+        sampled, sources = SamplerReport(), self._sources.values()
         # Started first, so that they run while the others are read on this thread.
         started = {
-            name: self._calls.start(name, partial(source.survey, request), 2.5 * request.timeout + 1)
+            name: self._calls.start(name, partial(source.sample, request), 2.5 * request.timeout + 1)
             for name, source in self._sources.items()
             if not source.keeps_own_deadlines
         }
         for source in sources:
             if source.keeps_own_deadlines:
-                _absorb(survey, source.survey(request))
+                _absorb(sampled, source.sample(request))
         for name, call in started.items():
             try:
-                _absorb(survey, call.result())
+                _absorb(sampled, call.result())
             except CallFailed as error:
                 driver = vendor_named(name).driver
                 failure = CollectorStatus(name=driver, duration_seconds=call.seconds, error=str(error))
-                survey.collectors.append(failure)
-        self._name_owners(survey, request.timeout / 2)
+                sampled.collectors.append(failure)
+        self._name_owners(sampled, request.timeout / 2)
         stuck = self._calls.overdue()
         for source in sources:
             stuck += source.calls.overdue()
-            survey.outdated |= source.is_outdated(survey.gpus)
-        survey.stuck_but_killable = bool(stuck) and all(call.killable for call in stuck)
-        return survey
+            sampled.outdated |= source.is_outdated(sampled.gpus)
+        sampled.stuck_but_killable = bool(stuck) and all(call.killable for call in stuck)
+        return sampled
 
-    def _name_owners(self, survey: Survey, timeout: float) -> None:
+    def _name_owners(self, sampled: SamplerReport, timeout: float) -> None:
         """In a call of its own, so that a stuck process or a slow directory service is no hung GPU."""
-        if not survey.processes:
+        if not sampled.processes:
             return
-        found = survey.processes
+        found = sampled.processes
 
         def describe() -> dict[str, tuple[GpuProcess, ...]]:
             return {gpu: self._owners.describe(processes) for gpu, processes in found.items()}
@@ -71,11 +71,11 @@ class Sources:
         failure = None
         try:
             if any(found.values()):
-                survey.processes = self._calls.start("owners", describe, timeout).result()
+                sampled.processes = self._calls.start("owners", describe, timeout).result()
         except CallFailed as error:
             failure = str(error)
         seconds = time.monotonic() - started
-        survey.collectors.append(CollectorStatus(name="processes", duration_seconds=seconds, error=failure))
+        sampled.collectors.append(CollectorStatus(name="processes", duration_seconds=seconds, error=failure))
 
     def _activity(self, request: ActivityRequest) -> Activity:
         source = self._sources[request.gpu.vendor]
@@ -91,13 +91,13 @@ class Sources:
             return Activity()
 
 
-def _absorb(survey: Survey, part: Survey) -> None:
-    survey.gpus += part.gpus
-    survey.gpu_signs += part.gpu_signs
-    survey.readings |= part.readings
-    survey.processes |= part.processes
-    survey.collectors += part.collectors
-    survey.lost_without_address += part.lost_without_address
-    survey.xid_events += part.xid_events
-    survey.cuda_version = survey.cuda_version or part.cuda_version
-    survey.outdated |= part.outdated
+def _absorb(sampled: SamplerReport, part: SamplerReport) -> None:
+    sampled.gpus += part.gpus
+    sampled.gpu_signs += part.gpu_signs
+    sampled.readings |= part.readings
+    sampled.processes |= part.processes
+    sampled.collectors += part.collectors
+    sampled.lost_without_address += part.lost_without_address
+    sampled.xid_events += part.xid_events
+    sampled.cuda_version = sampled.cuda_version or part.cuda_version
+    sampled.outdated |= part.outdated

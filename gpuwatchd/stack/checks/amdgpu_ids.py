@@ -7,7 +7,7 @@ from shlex import quote
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.stack import AmdCard, HostStack, IdsTable, Libdrm
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 
 GENERIC_NAME = "AMD Radeon Graphics"
 _HARMLESS = (
@@ -42,21 +42,21 @@ def host_table_findings(host: HostStack) -> Iterator[Finding]:
             yield from _content_findings(table, cards, readable, None)
 
 
-def environment_table_findings(scene: Scene) -> Iterator[Finding]:
-    libdrm, cards = scene.inspection.libdrm, scene.host.amd_cards
+def environment_table_findings(context: StackContext) -> Iterator[Finding]:
+    libdrm, cards = context.inspection.libdrm, context.host.amd_cards
     explained: set[str] = set()
     if libdrm and libdrm.tables:
         table = libdrm.tables[-1]
         if table.state != "readable":
-            yield from _not_found(scene, libdrm)
+            yield from _not_found(context, libdrm)
             return
-        yield from _content_findings(table, cards, libdrm.spares, scene.environment.name)
+        yield from _content_findings(table, cards, libdrm.spares, context.environment.name)
         explained = {card.gpu for card in cards if card.key not in table.names}
-    yield from _generic_names(scene, explained)
+    yield from _generic_names(context, explained)
 
 
-def _not_found(scene: Scene, libdrm: Libdrm) -> list[Finding]:
-    cards = scene.host.amd_cards
+def _not_found(context: StackContext, libdrm: Libdrm) -> list[Finding]:
+    cards = context.host.amd_cards
     evidence = [f"{libdrm.library} looks for the table"] if libdrm.library else []
     evidence += map(_state, libdrm.tables)
     summary = f'libdrm cannot find amdgpu.ids, so torch may call the {_names(cards)} "{GENERIC_NAME}"'
@@ -72,9 +72,9 @@ def _not_found(scene: Scene, libdrm: Libdrm) -> list[Finding]:
     fix = _repair(target, spare)
     if spare and libdrm.reads_variable:
         fix += f", or set AMDGPU_ASIC_ID_TABLE_PATHS={quote(posixpath.dirname(spare.path))}"
-    where = " (for a container, in its image)" if scene.environment.kind == "command" else ""
+    where = " (for a container, in its image)" if context.environment.kind == "command" else ""
     advice = f"{_HARMLESS} To silence it{where}, {fix}."
-    return scene.report("amdgpu_ids_missing", "notice", summary, evidence=evidence, advice=advice)
+    return context.report("amdgpu_ids_missing", "notice", summary, evidence=evidence, advice=advice)
 
 
 def _content_findings(
@@ -107,20 +107,20 @@ def _content_findings(
         )
 
 
-def _generic_names(scene: Scene, explained: set[str]) -> list[Finding]:
+def _generic_names(context: StackContext, explained: set[str]) -> list[Finding]:
     """What torch said in a probe outweighs our reading of where its libdrm looks."""
-    names = {card.gpu: card.name for card in scene.host.amd_cards}
+    names = {card.gpu: card.name for card in context.host.amd_cards}
     misnamed = {
         gpu: names.get(gpu.pci_address, gpu.name)
-        for gpu in scene.driven_gpus
-        if gpu.id in scene.opened and scene.opened[gpu.id].name == GENERIC_NAME
+        for gpu in context.driven_gpus
+        if gpu.id in context.opened and context.opened[gpu.id].name == GENERIC_NAME
         if gpu.pci_address not in explained
     }
     # That is the real name of most integrated GPUs.
     misnamed = {gpu: name for gpu, name in misnamed.items() if name != GENERIC_NAME}
     if not misnamed:
         return []
-    return scene.report(
+    return context.report(
         "amdgpu_ids_stale",
         "notice",
         f'torch calls the {" and ".join(dict.fromkeys(misnamed.values()))} "{GENERIC_NAME}"',

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuwatchd.model.findings import Finding, Severity
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 from gpuwatchd.stack.checks.cuda_driver import is_driver_behind
 from gpuwatchd.stack.checks.gfx_override import OVERRIDE, arch_for, overrides, value_for
 from gpuwatchd.stack.checks.torch_build import install_command
@@ -27,25 +27,25 @@ _GENERIC_TARGETS = {
 _Problem = tuple[Severity, str, str]
 
 
-def architecture_findings(scene: Scene) -> Iterator[Finding]:
-    build, runtime = scene.inspection.build, scene.inspection.runtime
+def architecture_findings(context: StackContext) -> Iterator[Finding]:
+    build, runtime = context.inspection.build, context.inspection.runtime
     targets = (build.architectures if build else ()) or (runtime.architectures if runtime else ())
     by_arch: defaultdict[str, list[Gpu]] = defaultdict(list)
-    for gpu in scene.driven_gpus:
-        if arch := scene.arch_of(gpu):
+    for gpu in context.driven_gpus:
+        if arch := context.arch_of(gpu):
             by_arch[arch].append(gpu)
-    judge = {"amd": _judge_rocm, "nvidia": _judge_cuda}.get(scene.software.vendor)
+    judge = {"amd": _judge_rocm, "nvidia": _judge_cuda}.get(context.software.vendor)
     if judge is None:
         # Which kernels run on which GPU is each vendor's own rule. Without it, only the probes can tell.
         return
     for arch, gpus in by_arch.items():
-        if verdict := judge(scene, arch, targets, install_command(scene, gpus)):
+        if verdict := judge(context, arch, targets, install_command(context, gpus)):
             severity, summary, advice = verdict
             evidence = [
                 f"the GPU is {arch}",
-                f"torch {scene.software.torch} is built for {' '.join(targets)}",
+                f"torch {context.software.torch} is built for {' '.join(targets)}",
             ]
-            yield from scene.report(
+            yield from context.report(
                 "unsupported_arch",
                 severity,
                 summary,
@@ -56,7 +56,7 @@ def architecture_findings(scene: Scene) -> Iterator[Finding]:
             )
 
 
-def _judge_cuda(scene: Scene, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
+def _judge_cuda(context: StackContext, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
     device = _CUDA_TARGET.fullmatch(arch)
     parsed = [match for target in targets if (match := _CUDA_TARGET.fullmatch(target))]
     if device is None or not parsed:
@@ -71,7 +71,7 @@ def _judge_cuda(scene: Scene, arch: str, targets: Sequence[str], install: str) -
     fix = f"nstall a build that lists {arch}: {install}."
     if not usable["compute"]:
         return "warning", f"torch has no kernels for {arch}", f"I{fix}"
-    if is_driver_behind(scene):
+    if is_driver_behind(context):
         summary = f"torch has only PTX for {arch}, and the driver is too old to compile it"
         return "warning", summary, f"Upgrade the driver, or i{fix}"
     summary = f"torch has only PTX for {arch}, which the driver compiles on first use"
@@ -86,12 +86,12 @@ def _runs_on(target: re.Match[str], capability: int) -> bool:
     return built_for <= capability and (any_generation or built_for // 10 == capability // 10)
 
 
-def _judge_rocm(scene: Scene, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
+def _judge_rocm(context: StackContext, arch: str, targets: Sequence[str], install: str) -> _Problem | None:
     names = (target.partition(":")[0] for target in targets)
     built = [name for name in names if _GFX.fullmatch(name) or name.endswith("-generic")]
     if not built or not _GFX.fullmatch(arch):
         return None
-    forced = {name: arch_for(value) for name, value in overrides(scene).items()}
+    forced = {name: arch_for(value) for name, value in overrides(context).items()}
     effective = forced.pop(OVERRIDE, None) or arch
     # A variable for one node may be meant for this GPU.
     if any(each and _covers(built, each) for each in (effective, *forced.values())):

@@ -24,7 +24,7 @@ def managed_gpus(sample: HostSample) -> list[Gpu]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scene:
+class StackContext:
     """The input to one environment's stack checks: its software and inspection, and the host."""
 
     environment: Environment

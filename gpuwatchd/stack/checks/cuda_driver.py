@@ -1,7 +1,7 @@
 """Whether the NVIDIA driver is new enough for torch's CUDA."""
 
 from gpuwatchd.model.findings import Finding, Severity
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 from gpuwatchd.stack.checks.versions import dotted, library_version, numbers
 
 # The driver branch that came with each CUDA release, from NVIDIA's release notes.
@@ -33,40 +33,40 @@ _BRANCHES: dict[tuple[int, ...], int] = {
 _FIRST_WITH_MINOR_COMPATIBILITY = 11
 
 
-def driver_version(scene: Scene) -> str | None:
-    module = scene.host.modules.get("nvidia")
-    reported = (gpu.driver for gpu in scene.gpus if gpu.vendor == "nvidia" and gpu.driver)
+def driver_version(context: StackContext) -> str | None:
+    module = context.host.modules.get("nvidia")
+    reported = (gpu.driver for gpu in context.gpus if gpu.vendor == "nvidia" and gpu.driver)
     return next(reported, module.loaded_version if module else None)
 
 
-def driver_cuda(scene: Scene) -> tuple[int, ...]:
+def driver_cuda(context: StackContext) -> tuple[int, ...]:
     """The newest CUDA that the driver supports in full, or () if that is unknown."""
-    return numbers(scene.sample.cuda_version)[:2] or _cuda_of(numbers(driver_version(scene)))
+    return numbers(context.sample.cuda_version)[:2] or _cuda_of(numbers(driver_version(context)))
 
 
-def is_driver_behind(scene: Scene) -> bool:
+def is_driver_behind(context: StackContext) -> bool:
     """Whether torch's CUDA is newer than the driver's, with no forward-compatible libcuda to bridge them."""
-    return _shortfall(scene) is not None and _bridge(scene) is None
+    return _shortfall(context) is not None and _bridge(context) is None
 
 
-def driver_findings(scene: Scene) -> list[Finding]:
-    if (shortfall := _shortfall(scene)) is None:
+def driver_findings(context: StackContext) -> list[Finding]:
+    if (shortfall := _shortfall(context)) is None:
         return []
     needed, offered = shortfall
-    driver = " ".join(filter(None, ("NVIDIA driver", driver_version(scene))))
+    driver = " ".join(filter(None, ("NVIDIA driver", driver_version(context))))
     evidence = [
-        f"torch {scene.software.torch} is built for CUDA {dotted(needed)}",
+        f"torch {context.software.torch} is built for CUDA {dotted(needed)}",
         f"the {driver} supports CUDA up to {dotted(offered)}",
     ]
     upgrade = f"pgrade the driver to {_branch_for(needed)}"
-    runtime = scene.inspection.runtime
+    runtime = context.inspection.runtime
     severity: Severity = "notice"
     if needed[0] == offered[0] >= _FIRST_WITH_MINOR_COMPATIBILITY:
         summary = f"CUDA {dotted(needed)} runs on the older {driver} through minor version compatibility"
         advice = (
             f"torch works. Only code that is compiled from PTX as it loads may fail; for that, u{upgrade}."
         )
-    elif (libcuda := _bridge(scene)) and not (runtime and runtime.devices == 0):
+    elif (libcuda := _bridge(context)) and not (runtime and runtime.devices == 0):
         summary = f"CUDA {dotted(needed)} runs on the older {driver} through a forward-compatible libcuda"
         advice = f"This works only on data centre GPUs and some drivers. To do without it, u{upgrade}."
         evidence.append(f"the environment loads {libcuda}")
@@ -74,25 +74,25 @@ def driver_findings(scene: Scene) -> list[Finding]:
         severity, summary = "warning", f"The {driver} is too old for torch's CUDA {dotted(needed)}"
         advice = f"U{upgrade}, or install a torch built for CUDA {dotted(offered)} or older."
         evidence += runtime.complaints if runtime else ()
-    return scene.report(
-        "driver_too_old", severity, summary, gpus=scene.driven_gpus, evidence=evidence, advice=advice
+    return context.report(
+        "driver_too_old", severity, summary, gpus=context.driven_gpus, evidence=evidence, advice=advice
     )
 
 
-def _shortfall(scene: Scene) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    if scene.software.vendor != "nvidia" or not scene.driven_gpus:
+def _shortfall(context: StackContext) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    if context.software.vendor != "nvidia" or not context.driven_gpus:
         return None
-    needed, offered = numbers(scene.software.runtime_version)[:2], driver_cuda(scene)
+    needed, offered = numbers(context.software.runtime_version)[:2], driver_cuda(context)
     # A driver newer than the table may support any later release.
-    beyond_table = not scene.sample.cuda_version and offered == max(_BRANCHES)
+    beyond_table = not context.sample.cuda_version and offered == max(_BRANCHES)
     return (needed, offered) if offered and offered < needed and not beyond_table else None
 
 
-def _bridge(scene: Scene) -> str | None:
+def _bridge(context: StackContext) -> str | None:
     """A libcuda from a later branch than the kernel module, as NVIDIA's cuda-compat package installs."""
-    build, runtime = scene.inspection.build, scene.inspection.runtime
+    build, runtime = context.inspection.build, context.inspection.runtime
     libcuda = (runtime.libcuda if runtime else None) or (build.libcuda if build else None)
-    return libcuda if _cuda_of(library_version(libcuda)) > driver_cuda(scene) else None
+    return libcuda if _cuda_of(library_version(libcuda)) > driver_cuda(context) else None
 
 
 def _cuda_of(driver: tuple[int, ...]) -> tuple[int, ...]:

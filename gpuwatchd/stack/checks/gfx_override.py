@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 
 from gpuwatchd.model.findings import Finding
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 
 OVERRIDE = "HSA_OVERRIDE_GFX_VERSION"
 
 
-def overrides(scene: Scene) -> dict[str, str]:
+def overrides(context: StackContext) -> dict[str, str]:
     """The variable itself, and its forms that end in one KFD node's number."""
-    variables = scene.inspection.variables
+    variables = context.inspection.variables
     return {name: value for name, value in variables.items() if re.fullmatch(rf"{OVERRIDE}(_\d+)?", name)}
 
 
@@ -25,10 +25,10 @@ def value_for(arch: str) -> str:
     return f"{arch[3:-2]}.{int(arch[-2], 16)}.{int(arch[-1], 16)}"
 
 
-def override_findings(scene: Scene) -> Iterator[Finding]:
-    gpus = [gpu for gpu in scene.gpus if gpu.vendor == "amd"]
+def override_findings(context: StackContext) -> Iterator[Finding]:
+    gpus = [gpu for gpu in context.gpus if gpu.vendor == "amd"]
     real = sorted({gpu.arch for gpu in gpus if gpu.arch})
-    for name, value in overrides(scene).items() if gpus else ():
+    for name, value in overrides(context).items() if gpus else ():
         arch = arch_for(value)
         summary = f"{name} makes ROCm treat the GPU as {arch}"
         if arch is None:
@@ -45,7 +45,7 @@ def override_findings(scene: Scene) -> Iterator[Finding]:
                 f"Run `unset {name}` once torch.cuda.get_arch_list() includes the GPU's real architecture."
             )
         evidence = [f"{name}={value}", *(f"the hardware is {each}" for each in real)]
-        yield from scene.report(
+        yield from context.report(
             "gfx_override", "notice", summary, subject=name, evidence=evidence, advice=advice
         )
 

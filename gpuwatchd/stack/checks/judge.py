@@ -7,7 +7,7 @@ from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import HostStack
 from gpuwatchd.stack.checks.amdgpu_ids import environment_table_findings, host_table_findings
 from gpuwatchd.stack.checks.architecture import architecture_findings
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 from gpuwatchd.stack.checks.cuda_driver import driver_findings
 from gpuwatchd.stack.checks.gfx_override import override_findings
 from gpuwatchd.stack.checks.kernel import kernel_findings
@@ -31,29 +31,29 @@ def host_findings(host: HostStack, sample: HostSample) -> list[Finding]:
     ]
 
 
-def scene_findings(scene: Scene) -> list[Finding]:
-    refusals, driver = list(permission_findings(scene)), driver_findings(scene)
+def context_findings(context: StackContext) -> list[Finding]:
+    refusals, driver = list(permission_findings(context)), driver_findings(context)
     # Either one hides GPUs from the runtime, and is the better account of why.
     count_explained = bool(refusals) or any(each.severity == "warning" for each in driver)
     return [
-        *build_findings(scene),
+        *build_findings(context),
         *refusals,
         *driver,
-        *([] if count_explained else count_findings(scene)),
-        *architecture_findings(scene),
-        *rocm_library_findings(scene),
-        *override_findings(scene),
-        *mask_findings(scene),
-        *shared_memory_findings(scene),
-        *cache_findings(scene),
-        *environment_table_findings(scene),
-        *_unfinished_findings(scene),
+        *([] if count_explained else count_findings(context)),
+        *architecture_findings(context),
+        *rocm_library_findings(context),
+        *override_findings(context),
+        *mask_findings(context),
+        *shared_memory_findings(context),
+        *cache_findings(context),
+        *environment_table_findings(context),
+        *_unfinished_findings(context),
     ]
 
 
-def _unfinished_findings(scene: Scene) -> Iterator[Finding]:
-    for part, reason in scene.inspection.failures.items():
-        yield from scene.report(
+def _unfinished_findings(context: StackContext) -> Iterator[Finding]:
+    for part, reason in context.inspection.failures.items():
+        yield from context.report(
             "unclassified",
             "notice",
             f"The stack check of this environment's {part.replace('_', ' ')} did not finish",

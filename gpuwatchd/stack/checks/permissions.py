@@ -15,7 +15,7 @@ from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import Account, DeviceNode, HostStack
-from gpuwatchd.stack.checks.context import Scene, managed_gpus
+from gpuwatchd.stack.checks.context import StackContext, managed_gpus
 
 # "policy" is a refusal that the file's mode does not explain: a device cgroup or a security module.
 Refusal = Literal["mode", "policy"]
@@ -37,14 +37,14 @@ def host_permission_findings(host: HostStack, sample: HostSample) -> Iterator[Fi
         )
 
 
-def permission_findings(scene: Scene) -> Iterator[Finding]:
-    account = scene.inspection.account
+def permission_findings(context: StackContext) -> Iterator[Finding]:
+    account = context.inspection.account
     if account is None:
         return
-    refused = _refused_nodes(scene, account)
+    refused = _refused_nodes(context, account)
     # A torch that can drive no GPU here is reported elsewhere; its replacement will need these files.
-    gpus = scene.driven_gpus or scene.gpus
-    blockers = {gpu: _blockers(gpu, scene, refused) for gpu in gpus}
+    gpus = context.driven_gpus or context.gpus
+    blockers = {gpu: _blockers(gpu, context, refused) for gpu in gpus}
     shut_out: defaultdict[Refusal, list[Gpu]] = defaultdict(list)
     for gpu, nodes in blockers.items():
         if nodes:
@@ -53,21 +53,21 @@ def permission_findings(scene: Scene) -> Iterator[Finding]:
     for refusal, affected in shut_out.items():
         nodes = list(dict.fromkeys(node for gpu in affected for node in blockers[gpu]))
         # A scheduler gives each job some of the GPUs in just this way.
-        allotted = refusal == "policy" and _keeps_a_gpu(scene, nodes)
-        yield from scene.report(
+        allotted = refusal == "policy" and _keeps_a_gpu(context, nodes)
+        yield from context.report(
             "device_permission",
             "notice" if allotted else "warning",
             f"{user} may not open {', '.join(node.path for node in nodes)}",
             subject=refusal,
             gpus=affected,
             evidence=[*map(_describe, nodes), f"{user} is in groups {', '.join(map(str, account.gids))}"],
-            advice=_advice(scene, account, [node for node in nodes if refused[node] == "mode"]),
+            advice=_advice(context, account, [node for node in nodes if refused[node] == "mode"]),
         )
 
 
-def _refused_nodes(scene: Scene, account: Account) -> dict[DeviceNode, Refusal]:
+def _refused_nodes(context: StackContext, account: Account) -> dict[DeviceNode, Refusal]:
     refused: dict[DeviceNode, Refusal] = {}
-    for node in _nodes_in_view(scene):
+    for node in _nodes_in_view(context):
         if node.accessible is False:
             refused[node] = "policy" if _mode_allows(node, account) else "mode"
         elif node.accessible is None and not (node.has_acl or _mode_allows(node, account)):
@@ -75,29 +75,29 @@ def _refused_nodes(scene: Scene, account: Account) -> dict[DeviceNode, Refusal]:
     return refused
 
 
-def _nodes_in_view(scene: Scene) -> Sequence[DeviceNode]:
+def _nodes_in_view(context: StackContext) -> Sequence[DeviceNode]:
     """The environment's own or, under a sysroot, the host's, of which only mode and ownership tell."""
-    own = scene.inspection.nodes or ()
-    if scene.host.own_root or (own and scene.environment.kind == "command"):
+    own = context.inspection.nodes or ()
+    if context.host.own_root or (own and context.environment.kind == "command"):
         return own
-    return [replace(node, accessible=None) for node in scene.host.nodes]
+    return [replace(node, accessible=None) for node in context.host.nodes]
 
 
-def _blockers(gpu: Gpu, scene: Scene, refused: Iterable[DeviceNode]) -> list[DeviceNode]:
+def _blockers(gpu: Gpu, context: StackContext, refused: Iterable[DeviceNode]) -> list[DeviceNode]:
     blockers = [node for node in refused if node.path in _paths_of(gpu)]
     if per_card := vendor_named(gpu.vendor).nodes.per_card:
         # Which card's file is which is unknown here, so only too few open ones count.
         closed = [node for node in refused if re.fullmatch(per_card, node.path)]
-        present = sum(bool(re.fullmatch(per_card, node.path)) for node in _nodes_in_view(scene))
-        cards = {each.pci_address for each in scene.gpus if each.vendor == gpu.vendor}
+        present = sum(bool(re.fullmatch(per_card, node.path)) for node in _nodes_in_view(context))
+        cards = {each.pci_address for each in context.gpus if each.vendor == gpu.vendor}
         if present - len(closed) < len(cards):
             blockers += closed
     return blockers
 
 
-def _keeps_a_gpu(scene: Scene, refused: Sequence[DeviceNode]) -> bool:
+def _keeps_a_gpu(context: StackContext, refused: Sequence[DeviceNode]) -> bool:
     shared = {path for vendor in all_vendors() for path in vendor.nodes.shared}
-    left = (node for node in _nodes_in_view(scene) if node.accessible and node.path not in shared)
+    left = (node for node in _nodes_in_view(context) if node.accessible and node.path not in shared)
     return any(left) and not any(node.path in shared for node in refused)
 
 
@@ -118,7 +118,7 @@ def _is_for_root_alone(node: DeviceNode) -> bool:
     return node.uid == 0 and not (node.mode & _READ_WRITE or node.has_acl or _has_joinable_group(node))
 
 
-def _advice(scene: Scene, account: Account, nodes: Sequence[DeviceNode]) -> str:
+def _advice(context: StackContext, account: Account, nodes: Sequence[DeviceNode]) -> str:
     if not nodes:
         return (
             "The modes allow it, so a device cgroup or a security module refuses. Ask Slurm for the GPU "
@@ -129,14 +129,14 @@ def _advice(scene: Scene, account: Account, nodes: Sequence[DeviceNode]) -> str:
     steps = []
     if joinable:
         # A container may have another name, or none, for the host's group.
-        host_names = {node.gid: node.group for node in scene.host.nodes}
+        host_names = {node.gid: node.group for node in context.host.nodes}
         groups = {node.gid: host_names.get(node.gid) or node.group or str(node.gid) for node in joinable}
         user = quote(account.name) if account.name else "USER"
         steps.append(
             f"Join the group: `sudo usermod -aG {','.join(groups.values())} {user}`, then log in again or "
             "restart the service."
         )
-        if scene.environment.kind == "command":
+        if context.environment.kind == "command":
             options = " ".join(f"--group-add={gid}" for gid in groups)
             steps.append(f"For a container, add `{options}` to its command instead.")
     if closed := [node for node in nodes if node not in joinable]:

@@ -2,15 +2,15 @@
 
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.stack import RocmLibrary
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 from gpuwatchd.stack.checks.versions import dotted, library_version, numbers
 
 _TOLERATED_MINOR_RELEASES = 1
 
 
-def rocm_library_findings(scene: Scene) -> list[Finding]:
-    build, hip = scene.inspection.build, numbers(scene.software.runtime_version)[:2]
-    if build is None or scene.software.vendor != "amd" or len(hip) < 2:
+def rocm_library_findings(context: StackContext) -> list[Finding]:
+    build, hip = context.inspection.build, numbers(context.software.runtime_version)[:2]
+    if build is None or context.software.vendor != "amd" or len(hip) < 2:
         return []
     rocm = numbers(build.rocm_release)[:2] or hip
     evidence, breaks_abi = [], False
@@ -23,16 +23,16 @@ def rocm_library_findings(scene: Scene) -> list[Finding]:
             breaks_abi |= _is_hip_runtime(library) and found[0] != expected[0]
     if not evidence:
         return []
-    variables = scene.inspection.variables
+    variables = context.inspection.variables
     evidence += [
         f"{name}={variables[name]}" for name in ("LD_LIBRARY_PATH", "LD_PRELOAD") if name in variables
     ]
-    return scene.report(
+    return context.report(
         "library_mismatch",
-        "warning" if breaks_abi and scene.driven_gpus else "notice",
+        "warning" if breaks_abi and context.driven_gpus else "notice",
         f"torch is built for ROCm {dotted(rocm)} but loads libraries of a distant release",
         subject="rocm",
-        gpus=scene.driven_gpus,
+        gpus=context.driven_gpus,
         evidence=evidence,
         advice="Take the other ROCm out of LD_LIBRARY_PATH and LD_PRELOAD (`module unload rocm`), so that "
         f"a wheel uses its own copies. If torch has none, install ROCm {dotted(rocm)}, or a torch built "

@@ -8,7 +8,7 @@ from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import Cache, Space
-from gpuwatchd.stack.checks.context import Scene, managed_gpus
+from gpuwatchd.stack.checks.context import StackContext, managed_gpus
 
 _MIB, _GIB = 1 << 20, 1 << 30
 # With less, not one batch or compiled kernel is sure to fit.
@@ -24,15 +24,15 @@ def host_shared_memory_findings(space: Space | None, sample: HostSample) -> Iter
     return _shared_memory_findings(space, sample, None, grow)
 
 
-def shared_memory_findings(scene: Scene) -> Iterator[Finding]:
-    space, hosts = scene.inspection.shared_memory, scene.host.shared_memory
+def shared_memory_findings(context: StackContext) -> Iterator[Finding]:
+    space, hosts = context.inspection.shared_memory, context.host.shared_memory
     # The host's own is reported once, for the host.
     if space and not (hosts and hosts.device == space.device):
         grow = (
             "Start a container with `--shm-size=16g` or `--ipc=host`; in Kubernetes, mount an emptyDir with "
             "`medium: Memory` at /dev/shm."
         )
-        yield from _shared_memory_findings(space, scene.sample, scene.environment.name, grow)
+        yield from _shared_memory_findings(space, context.sample, context.environment.name, grow)
 
 
 def _shared_memory_findings(
@@ -54,25 +54,25 @@ def _shared_memory_findings(
         )
 
 
-def cache_findings(scene: Scene) -> Iterator[Finding]:
+def cache_findings(context: StackContext) -> Iterator[Finding]:
     short: defaultdict[object, list[Cache]] = defaultdict(list)
     closed: defaultdict[str, list[Cache]] = defaultdict(list)
-    for cache in scene.inspection.caches:
+    for cache in context.inspection.caches:
         # A read-only image also has no free space, so a refusal is looked at first.
         if cache.error and not cache.refused_as_full:
             closed[cache.existing].append(cache)
         elif _has_no_room(cache) or _is_running_low(cache):
             short[cache.space.device if cache.space else cache.existing].append(cache)
     for caches in short.values():
-        yield from _report_short(scene, caches)
+        yield from _report_short(context, caches)
     for folder, caches in closed.items():
-        yield from _report_closed(scene, folder, caches)
+        yield from _report_closed(context, folder, caches)
 
 
-def _report_short(scene: Scene, caches: Sequence[Cache]) -> list[Finding]:
+def _report_short(context: StackContext, caches: Sequence[Cache]) -> list[Finding]:
     full, first = any(map(_has_no_room, caches)), caches[0]
     folder = quote(first.existing)
-    return scene.report(
+    return context.report(
         "disk_full",
         "warning" if full else "notice",
         f"There is {'no' if full else 'little'} room left for the {_names(caches)}",
@@ -85,13 +85,13 @@ def _report_short(scene: Scene, caches: Sequence[Cache]) -> list[Finding]:
     )
 
 
-def _report_closed(scene: Scene, folder: str, caches: Sequence[Cache]) -> list[Finding]:
-    account = scene.inspection.account
+def _report_closed(context: StackContext, folder: str, caches: Sequence[Cache]) -> list[Finding]:
+    account = context.inspection.account
     user = (account.name or str(account.uid)) if account else "USER"
     advice = f"Give that user the folder (`sudo install -d -o {quote(user)} {quote(caches[0].path)}`)"
-    return scene.report(
+    return context.report(
         "kernel_cache_unusable",
-        "warning" if any(_must_be_writable(scene, cache) for cache in caches) else "notice",
+        "warning" if any(_must_be_writable(context, cache) for cache in caches) else "notice",
         f"User {user} cannot write the {_names(caches)}",
         subject=folder,
         evidence=map(_whereabouts, caches),
@@ -99,9 +99,9 @@ def _report_closed(scene: Scene, folder: str, caches: Sequence[Cache]) -> list[F
     )
 
 
-def _must_be_writable(scene: Scene, cache: Cache) -> bool:
+def _must_be_writable(context: StackContext, cache: Cache) -> bool:
     """A service account's home says nothing about users' homes, and models are often shared read-only."""
-    variables = scene.inspection.variables
+    variables = context.inspection.variables
     offline = any(
         variables.get(name, "").lower() in ("1", "true", "yes", "on")
         for name in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE")

@@ -6,7 +6,7 @@ from shlex import quote
 from gpuwatchd.host.vendors import all_vendors, vendor_named
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.stack.checks.context import Scene
+from gpuwatchd.stack.checks.context import StackContext
 from gpuwatchd.stack.checks.cuda_driver import driver_cuda
 from gpuwatchd.stack.checks.versions import numbers
 
@@ -16,16 +16,16 @@ _CUDA_WHEELS = {(12, 8): (75, 121), (12, 6): (50, 90), (11, 8): (37, 90)}
 _NEEDS_ROCM_7 = ("gfx950", "gfx1150", "gfx1151")
 
 
-def build_findings(scene: Scene) -> Iterator[Finding]:
-    software = scene.software
+def build_findings(context: StackContext) -> Iterator[Finding]:
+    software = context.software
     build = "CPU-only" if software.vendor == "cpu" else vendor_named(software.vendor).torch.name
     for vendor in all_vendors():
-        gpus = [gpu for gpu in scene.gpus if gpu.vendor == vendor.name != software.vendor]
+        gpus = [gpu for gpu in context.gpus if gpu.vendor == vendor.name != software.vendor]
         if not gpus:
             continue
         # No torch drives two vendors' GPUs, so on a mixed machine nothing is broken.
-        mixed = bool(scene.driven_gpus)
-        yield from scene.report(
+        mixed = bool(context.driven_gpus)
+        yield from context.report(
             "wrong_torch_build",
             "notice" if mixed else "warning",
             f"torch {software.torch} is a {build} build and cannot use {vendor.name.upper()} GPUs",
@@ -34,20 +34,20 @@ def build_findings(scene: Scene) -> Iterator[Finding]:
             evidence=[f"{software.executable} imports torch {software.torch} ({software.runtime})"],
             advice=f"To use them too, add an environment with a {vendor.torch.name} build."
             if mixed
-            else f"Install a {vendor.torch.name} build: {install_command(scene, gpus)}.",
+            else f"Install a {vendor.torch.name} build: {install_command(context, gpus)}.",
         )
 
 
-def install_command(scene: Scene, gpus: Sequence[Gpu]) -> str:
+def install_command(context: StackContext, gpus: Sequence[Gpu]) -> str:
     """How to get a torch for `gpus`, which are all of one vendor."""
-    arches = [arch for gpu in gpus if (arch := scene.arch_of(gpu))]
+    arches = [arch for gpu in gpus if (arch := context.arch_of(gpu))]
     if gpus[0].vendor == "amd":
         index = "rocm7.0" if set(arches).intersection(_NEEDS_ROCM_7) else "rocm6.4"
     elif gpus[0].vendor == "nvidia":
-        index = _cuda_index(arches, driver_cuda(scene))
+        index = _cuda_index(arches, driver_cuda(context))
     else:
         return f"see {gpus[0].vendor.upper()}'s instructions for installing torch"
-    python = quote(scene.software.executable)
+    python = quote(context.software.executable)
     return f"`{python} -m pip install --force-reinstall torch --index-url {_INDEXES}/{index}`"
 
 

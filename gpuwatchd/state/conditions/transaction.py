@@ -11,26 +11,26 @@ from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.model.records import Condition, Event, EventKind, condition_key
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.state.clock import follow_clock
 from gpuwatchd.state.storage.database import Store
 
 
 @dataclass(frozen=True)
-class Book:
-    """The ledger, open at one moment of one boot."""
+class Transaction:
+    """The state, open at one moment of one boot."""
 
-    ledger: Ledger
+    state: State
     now: float
     boot_id: str | None
 
     def conditions(self, source: Source | None = None) -> list[Condition]:
-        return [each for each in self.ledger.conditions.values() if source in (None, each.source)]
+        return [each for each in self.state.conditions.values() if source in (None, each.source)]
 
-    def hold(self, found: Finding, source: Source, **details: Any) -> bool:
+    def raise_condition(self, found: Finding, source: Source, **details: Any) -> bool:
         """Make `found` a condition, or renew the one that it is. Return whether it is new."""
         key = condition_key(found, source)
-        current = self.ledger.conditions.get(key)
+        current = self.state.conditions.get(key)
         # A verdict of `isolate` stands for as long as the stack that it was reached on.
         if (
             current
@@ -49,16 +49,16 @@ class Book:
             boot_id=self.boot_id,
             repeat=bool(current and current.repeat) or self._was_there_before_reboot(found),
         )
-        self.ledger.conditions[key] = condition
+        self.state.conditions[key] = condition
         changed = current is None or (current.blame, current.severity) != (found.blame, found.severity)
         if changed or (current and condition.repeat and not current.repeat):
             self.note("raised", found, source, repeat=condition.repeat)
         return current is None
 
     def clear(self, condition: Condition, reason: str, by: str | None = None) -> None:
-        del self.ledger.conditions[condition.key]
+        del self.state.conditions[condition.key]
         if condition.severity != "notice":
-            self.ledger.past_conditions[condition.key] = condition
+            self.state.past_conditions[condition.key] = condition
         self.note("cleared", condition, condition.source, reason=reason, by=by)
 
     def settle(
@@ -69,7 +69,7 @@ class Book:
         for found in findings:
             found_keys.add(condition_key(found, source))
             if (
-                self.hold(found, source, cleared_by=_clearing_by_reading(found, source))
+                self.raise_condition(found, source, cleared_by=_clearing_by_reading(found, source))
                 and found.severity != "notice"
             ):
                 self.count_failure(found, source)
@@ -88,10 +88,10 @@ class Book:
 
     def note_reset(self, condition: Condition) -> None:
         if "reset_then_probe" in condition.cleared_by:
-            self.ledger.conditions[condition.key] = replace(condition, cleared_by=("probe",))
+            self.state.conditions[condition.key] = replace(condition, cleared_by=("probe",))
 
     def count_failure(self, found: Finding, source: Source, amount: int = 1) -> None:
-        self.ledger.count(
+        self.state.count(
             "failures", amount, gpu=found.gpu or "", cause=found.cause, blame=found.blame, source=source
         )
 
@@ -105,12 +105,12 @@ class Book:
             finding=plain(found),
             **details,
         )
-        self.ledger.new_events.append(event)
+        self.state.new_events.append(event)
 
     def _was_there_before_reboot(self, found: Finding) -> bool:
         if found.severity == "notice":
             return False
-        earlier = (*self.ledger.past_conditions.values(), *self.ledger.conditions.values())
+        earlier = (*self.state.past_conditions.values(), *self.state.conditions.values())
         return any(
             (each.gpu, each.environment, each.cause) == (found.gpu, found.environment, found.cause)
             and each.boot_id != self.boot_id
@@ -119,9 +119,9 @@ class Book:
 
 
 @contextlib.contextmanager
-def open_book(store: Store, boot_id: str | None) -> Iterator[Book]:
-    with store.changing() as ledger:
-        yield Book(ledger, follow_clock(ledger), boot_id)
+def open_transaction(store: Store, boot_id: str | None) -> Iterator[Transaction]:
+    with store.changing() as state:
+        yield Transaction(state, follow_clock(state), boot_id)
 
 
 def _clearing_by_reading(found: Finding, source: Source) -> tuple[str, ...]:

@@ -7,13 +7,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from gpuwatchd.model.records import Bookmark
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.records import Cursor
+from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.connection import Tables
 from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_visiting, write_atomically
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
-# The bookmark that counts the copies made. The database has each number before the copy does.
+# The cursor that counts the copies made. The database has each number before the copy does.
 GENERATION = "spare"
 # Probe records are large, and the next round renews them.
 _TABLES = [table for table in RECORD_TABLES if table != "probes"]
@@ -25,21 +25,21 @@ class _File(Struct):
     tables: dict[str, list[msgspec.Raw]]
 
 
-def generation(bookmarks: dict[str, Bookmark]) -> int:
+def generation(bookmarks: dict[str, Cursor]) -> int:
     position = bookmarks[GENERATION].position if GENERATION in bookmarks else ""
     return int(position) if position.isdecimal() else 0
 
 
-class Spare:
+class Backup:
     """Written at once when a condition, hold or GPU comes or goes, and every ten minutes for the counters."""
 
     def __init__(self, database: Path) -> None:
         self._path = database.with_suffix(".spare")
-        self._essence: object = _essence(Ledger())
+        self._key_facts: object = _key_facts(State())
         self._written = time.time()
 
     def read(self) -> Tables | None:
-        self._essence = _essence(Ledger())
+        self._key_facts = _key_facts(State())
         try:
             file = msgspec.json.decode(self._path.read_bytes(), type=_File)
             records = {
@@ -50,20 +50,20 @@ class Spare:
         except (OSError, ValueError, msgspec.DecodeError):
             return None
         tables: Tables = {table: {each.key: each for each in records.get(table, ())} for table in _TABLES}
-        self._essence, self._written = _essence(Ledger(**tables)), file.written  # type: ignore[arg-type]
+        self._key_facts, self._written = _key_facts(State(**tables)), file.written  # type: ignore[arg-type]
         return tables
 
-    def is_due(self, ledger: Ledger) -> bool:
-        return _essence(ledger) != self._essence or abs(time.time() - self._written) > _COUNTERS_SECONDS
+    def is_due(self, state: State) -> bool:
+        return _key_facts(state) != self._key_facts or abs(time.time() - self._written) > _COUNTERS_SECONDS
 
-    def announce(self, ledger: Ledger) -> None:
-        number = generation(ledger.bookmarks) + 1
-        ledger.bookmarks[GENERATION] = Bookmark(reader=GENERATION, position=str(number))
+    def announce(self, state: State) -> None:
+        number = generation(state.bookmarks) + 1
+        state.bookmarks[GENERATION] = Cursor(reader=GENERATION, position=str(number))
 
-    def write(self, ledger: Ledger) -> None:
+    def write(self, state: State) -> None:
         """Only during a write turn, after the commit of what `announce` changed."""
         now, path = time.time(), self._path
-        tables = {table: list(getattr(ledger, table).values()) for table in _TABLES}
+        tables = {table: list(getattr(state, table).values()) for table in _TABLES}
         try:
             write_atomically(
                 path,
@@ -77,14 +77,14 @@ class Spare:
             # An outdated copy could bring back a condition that has been cleared.
             with contextlib.suppress(OSError):
                 path.unlink()
-            self._essence = None
+            self._key_facts = None
         else:
-            self._essence, self._written = _essence(ledger), now
+            self._key_facts, self._written = _key_facts(state), now
 
 
-def _essence(ledger: Ledger) -> object:
+def _key_facts(state: State) -> object:
     conditions = {
         key: (each.severity, each.blame, each.cleared_by, each.suspends)
-        for key, each in ledger.conditions.items()
+        for key, each in state.conditions.items()
     }
-    return conditions, dict(ledger.holds), {key: known.gpu.uuid for key, known in ledger.gpus.items()}
+    return conditions, dict(state.holds), {key: known.gpu.uuid for key, known in state.gpus.items()}

@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gpuwatchd.model.records import Tally
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.records import StoredCounter
+from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.backup import GENERATION
 from gpuwatchd.state.storage.connection import FileIdentity, Tables
 from gpuwatchd.state.storage.schema import RECORD_TABLES
@@ -17,7 +17,7 @@ class Cache:
     """The records in memory, and what they were when last read or saved. It does no I/O and takes no lock."""
 
     def __init__(self) -> None:
-        self.ledger = Ledger()
+        self.state = State()
         self.saved: Tables = {table: {} for table in RECORD_TABLES}
         # Of the file that `saved` was read from.
         self.source: FileIdentity | None = None
@@ -27,25 +27,25 @@ class Cache:
         self.revision = 0
 
     def tables(self) -> Tables:
-        return {table: dict(getattr(self.ledger, table)) for table in RECORD_TABLES}
+        return {table: dict(getattr(self.state, table)) for table in RECORD_TABLES}
 
-    def copy(self) -> Ledger:
-        return Ledger(**self.tables(), new_events=list(self.ledger.new_events))
+    def copy(self) -> State:
+        return State(**self.tables(), new_events=list(self.state.new_events))
 
     def unsaved(self, table: str) -> tuple[Records, set[str]]:
         """The table's records that have changed, and its keys that have gone."""
-        return _changes(self.saved[table], getattr(self.ledger, table))
+        return _changes(self.saved[table], getattr(self.state, table))
 
     def mark_saved(self) -> None:
-        self.ledger.new_events.clear()
+        self.state.new_events.clear()
         self.saved = self.tables()
 
     def merge(self, stored: Tables, source: FileIdentity | None) -> None:
         """Take in what a file holds now, keeping whatever of ours is still unsaved."""
         rebuilt = self.source_was_replaced or self.source not in (None, source)
         for table, records in stored.items():
-            ours = getattr(self.ledger, table)
-            setattr(self.ledger, table, _merged(table, self.saved[table], ours, records, rebuilt=rebuilt))
+            ours = getattr(self.state, table)
+            setattr(self.state, table, _merged(table, self.saved[table], ours, records, rebuilt=rebuilt))
         self.saved, self.source, self.source_was_replaced = stored, source, False
         self.revision += 1
 
@@ -69,12 +69,14 @@ def _merged(table: str, saved: Records, ours: Records, stored: Records, *, rebui
     return {key: stored[key] for key in stored if key not in removed} | changed
 
 
-def follows_a_log(tally: Tally) -> bool:
-    """Such a count goes with a reader's bookmark: two processes would have counted the same lines."""
-    return tally.metric == "kernel_records_lost" or tally.labels.get("source") in ("kernel", "job")
+def follows_a_log(counter: StoredCounter) -> bool:
+    """Such a count goes with a reader's cursor: two processes would have counted the same lines."""
+    return counter.metric == "kernel_records_lost" or counter.labels.get("source") in ("kernel", "job")
 
 
-def _both_counts(saved: Tally | None, ours: Tally, stored: Tally | None) -> Tally:
+def _both_counts(
+    saved: StoredCounter | None, ours: StoredCounter, stored: StoredCounter | None
+) -> StoredCounter:
     if stored is None or follows_a_log(ours):
         return ours
     return replace(ours, value=ours.value + max(0, stored.value - (saved.value if saved else 0)))

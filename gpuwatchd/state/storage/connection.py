@@ -61,18 +61,18 @@ def size_of(path: Path) -> int:
 
 
 @contextlib.contextmanager
-def write_turn(path: Path) -> Iterator[None]:
+def write_lock(path: Path) -> Iterator[None]:
     """Held to open, write or replace the file. SQLite's own locks cover neither the first nor the last."""
-    turn = open_state_file(path.with_suffix(".lock"))
+    descriptor = open_state_file(path.with_suffix(".lock"))
     try:
         deadline = time.monotonic() + _BUSY_SECONDS
-        while not _try_lock(turn):
+        while not _try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise TimeoutError("another gpuwatchd keeps it locked")
             time.sleep(_RETRY_SECONDS)
         yield
     finally:
-        os.close(turn)
+        os.close(descriptor)
 
 
 def connect(path: Path) -> sqlite3.Connection:

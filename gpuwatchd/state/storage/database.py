@@ -1,4 +1,4 @@
-"""Transactions on the ledger and its history, which the daemon and the commands share through SQLite."""
+"""Transactions on the state and its history, which the daemon and the commands share through SQLite."""
 
 import contextlib
 import errno
@@ -11,10 +11,10 @@ from pathlib import Path
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event
-from gpuwatchd.model.state import Ledger
-from gpuwatchd.state.storage.backup import Spare
+from gpuwatchd.model.state import State
+from gpuwatchd.state.storage.backup import Backup
 from gpuwatchd.state.storage.cache import Cache
-from gpuwatchd.state.storage.connection import FAILURES, check_pages, peek, size_of, write_records, write_turn
+from gpuwatchd.state.storage.connection import FAILURES, check_pages, peek, size_of, write_lock, write_records
 from gpuwatchd.state.storage.database_file import DatabaseFile
 from gpuwatchd.state.storage.disk import is_disk_trouble, require_state_folder
 from gpuwatchd.state.storage.history import EventFilter, append_events, prune_events, select_events
@@ -34,15 +34,15 @@ class Store:
         require_state_folder(folder)
         self.history = history
         self._path = path = folder / DATABASE_NAME
-        self._cache, self._spare = Cache(), Spare(path)
-        self._file = DatabaseFile(path, self._cache, self._spare)
+        self._cache, self._backup = Cache(), Backup(path)
+        self._file = DatabaseFile(path, self._cache, self._backup)
         self._lock = threading.RLock()
         self._examined: object = None
         self._in_transaction = False
         try:
             if path.exists() and not os.access(path, os.R_OK):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-            with write_turn(path):
+            with write_lock(path):
                 self._file.rebuilding_if_damaged(self._file.attach)
         except FAILURES as error:
             if isinstance(error, OSError) and error.errno and not is_disk_trouble(error):
@@ -57,30 +57,30 @@ class Store:
         return self._file.error
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[Ledger]:
+    def reading(self) -> Iterator[State]:
         with self._lock:
             if not self._in_transaction and not self._file.follow_others():
                 self._recover()
-            yield self._cache.ledger
+            yield self._cache.state
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[Ledger]:
+    def changing(self) -> Iterator[State]:
         """One transaction: all of its changes and events are stored, or none."""
         file, cache = self._file, self._cache
         with self._lock, contextlib.ExitStack() as held:
             held.callback(self._end_transaction)
             self._in_transaction = True
-            began = file.succeeds(lambda: held.enter_context(write_turn(self._path)))
+            began = file.succeeds(lambda: held.enter_context(write_lock(self._path)))
             began = began and file.succeeds(lambda: file.rebuilding_if_damaged(file.begin))
             before = cache.copy()
             try:
-                yield cache.ledger
+                yield cache.state
             except BaseException:
-                cache.ledger = before
+                cache.state = before
                 raise
             if began and file.succeeds(lambda: file.rebuilding_if_damaged(self._save)):
                 file.error = None
-            del cache.ledger.new_events[:-_MAX_UNSAVED_EVENTS]
+            del cache.state.new_events[:-_MAX_UNSAVED_EVENTS]
 
     @property
     def revision(self) -> int:
@@ -134,19 +134,19 @@ class Store:
                 pass
 
     def _save(self) -> None:
-        connection, ledger = self._file.begin(), self._cache.ledger
-        if copy := self._spare.is_due(ledger):
-            self._spare.announce(ledger)
+        connection, state = self._file.begin(), self._cache.state
+        if copy := self._backup.is_due(state):
+            self._backup.announce(state)
         changes = connection.total_changes
         for table in RECORD_TABLES:
             write_records(connection, table, *self._cache.unsaved(table))
-        append_events(connection, ledger.new_events)
+        append_events(connection, state.new_events)
         if connection.total_changes != changes:
             prune_events(connection, self.history, time.time())
         connection.commit()
         self._cache.mark_saved()
         if copy:
-            self._spare.write(ledger)
+            self._backup.write(state)
 
     def _end_transaction(self) -> None:
         self._in_transaction = False

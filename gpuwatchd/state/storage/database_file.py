@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.state.storage.backup import Spare
+from gpuwatchd.state.storage.backup import Backup
 from gpuwatchd.state.storage.cache import Cache
 from gpuwatchd.state.storage.connection import (
     FAILURES,
@@ -37,13 +37,13 @@ class DatabaseFile:
     A damaged file is set aside and rebuilt by whichever process notices. The others follow to the new one.
     """
 
-    def __init__(self, path: Path, cache: Cache, spare: Spare) -> None:
+    def __init__(self, path: Path, cache: Cache, backup: Backup) -> None:
         self.path = path
         self.connection: sqlite3.Connection | None = None
         # What last went wrong, for an operator.
         self.error: str | None = None
         self._cache = cache
-        self._spare = spare
+        self._backup = backup
         self._data_version: int | None = None
         # Which file is damaged, and how.
         self._damage: tuple[FileIdentity | None, str] | None = None
@@ -94,13 +94,13 @@ class DatabaseFile:
         if self.connection and identity(self.path) == self._cache.source:
             return self.connection
         self._detach()
-        spare = self._spare.read()
-        if not size_of(self.path) and (spare or self._cache.source):
+        backup = self._backup.read()
+        if not size_of(self.path) and (backup or self._cache.source):
             raise DamageError("it is empty" if self.path.exists() else "it is missing")
         connection = connect(self.path)
         try:
             stored = read_tables(connection)
-            if spare and catch_up_with(spare, stored, connection):
+            if backup and catch_up_with(backup, stored, connection):
                 stored = read_tables(connection)
         except BaseException:
             connection.close()
@@ -131,16 +131,16 @@ class DatabaseFile:
 
     def read_without_writing(self) -> None:
         stored: Tables = {table: {} for table in RECORD_TABLES}
-        spare, source = self._spare.read(), None
-        stored |= spare or {}
+        backup, source = self._backup.read(), None
+        stored |= backup or {}
         with contextlib.suppress(*FAILURES), peek(self.path) as connection:
             refuse_newer(connection, self.path)
             for table in RECORD_TABLES:
                 # An older file lacks some, and cannot be brought up to date now.
                 with contextlib.suppress(*FAILURES):
                     stored[table], source = read_table(connection, table), identity(self.path)
-        if spare and is_ahead(spare, stored):
-            stored |= spare
+        if backup and is_ahead(backup, stored):
+            stored |= backup
         self._cache.merge(stored, source)
 
     def roll_back(self) -> None:
@@ -162,7 +162,7 @@ class DatabaseFile:
                 raise DamageError(reason)
             self._next_rebuild = time.monotonic() + _REBUILD_RETRY_SECONDS
             rebuild(
-                self.path, reason, self._spare.read() or (self._cache.saved if self._cache.source else None)
+                self.path, reason, self._backup.read() or (self._cache.saved if self._cache.source else None)
             )
             # A disk that keeps damaging files must not also be filled with them.
             wait = backoff_seconds(1, doublings=self._rebuilds, longest=_LONGEST_REBUILD_WAIT_SECONDS)

@@ -15,7 +15,7 @@ from msgspec.structs import asdict
 
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.records import Condition, Event
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.backup import generation
 from gpuwatchd.state.storage.cache import follows_a_log
 from gpuwatchd.state.storage.connection import (
@@ -71,20 +71,20 @@ def finish_rebuilding(path: Path) -> None:
     logger.warning("%s was damaged and has been rebuilt; what was there is now %s", path, aside.name)
 
 
-def catch_up_with(spare: Tables, stored: Tables, connection: sqlite3.Connection) -> bool:
+def catch_up_with(backup: Tables, stored: Tables, connection: sqlite3.Connection) -> bool:
     """A power cut, or a damaged write-ahead log, takes the last transactions and leaves a sound file."""
-    if not is_ahead(spare, stored):
+    if not is_ahead(backup, stored):
         return False
     with connection:
         connection.execute("BEGIN IMMEDIATE")
-        for table, records in spare.items():
+        for table, records in backup.items():
             write_records(connection, table, records, stored[table].keys() - records.keys())
     logger.warning("the database had lost its last changes; they were restored from the spare copy")
     return True
 
 
-def is_ahead(spare: Tables, stored: Tables) -> bool:
-    return generation(spare["bookmarks"]) > generation(stored["bookmarks"])
+def is_ahead(backup: Tables, stored: Tables) -> bool:
+    return generation(backup["bookmarks"]) > generation(stored["bookmarks"])
 
 
 class _Wreck:
@@ -139,12 +139,12 @@ def _fill(new: sqlite3.Connection, path: Path, reason: str, fallback: Tables | N
         append_events(new, wreck.events())
     if fallback:
         _fill_gaps(tables, wreck.incomplete, fallback)
-    ledger = Ledger(**tables)  # type: ignore[arg-type]
+    state = State(**tables)  # type: ignore[arg-type]
     forgotten = fallback is None and not wreck.incomplete.isdisjoint(("conditions", "holds", "gpus"))
-    _report(ledger, path, reason, wreck.incomplete, forgotten=forgotten)
+    _report(state, path, reason, wreck.incomplete, forgotten=forgotten)
     for table in RECORD_TABLES:
-        write_records(new, table, getattr(ledger, table))
-    append_events(new, ledger.new_events)
+        write_records(new, table, getattr(state, table))
+    append_events(new, state.new_events)
 
 
 def _fill_gaps(tables: Tables, incomplete: set[str], fallback: Tables) -> None:
@@ -159,7 +159,7 @@ def _fill_gaps(tables: Tables, incomplete: set[str], fallback: Tables) -> None:
         tables[table] = fallback[table] | tables[table]
 
 
-def _report(ledger: Ledger, path: Path, reason: str, incomplete: set[str], *, forgotten: bool) -> None:
+def _report(state: State, path: Path, reason: str, incomplete: set[str], *, forgotten: bool) -> None:
     evidence = [f"{path}: {reason}"]
     if incomplete:
         evidence.append(f"tables that could not be read in full: {', '.join(sorted(incomplete))}")
@@ -183,9 +183,9 @@ def _report(ledger: Ledger, path: Path, reason: str, incomplete: set[str], *, fo
         cleared_by=("operator",),
         expires_at=None if forgotten else now + _NOTICE_SECONDS,
     )
-    ledger.conditions[condition.key] = condition
-    ledger.count("failures", gpu="", cause=found.cause, blame=found.blame, source="inventory")
-    ledger.new_events.append(
+    state.conditions[condition.key] = condition
+    state.count("failures", gpu="", cause=found.cause, blame=found.blame, source="inventory")
+    state.new_events.append(
         Event(time=now, kind="raised", cause=found.cause, source="inventory", finding=found)
     )
 

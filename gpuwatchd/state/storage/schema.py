@@ -5,18 +5,26 @@ from typing import Any
 
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.records import Bookmark, Condition, Hold, KnownEnvironment, KnownGpu, ProbeRecord, Tally
+from gpuwatchd.model.records import (
+    Condition,
+    Cursor,
+    Hold,
+    KnownEnvironment,
+    KnownGpu,
+    ProbeRecord,
+    StoredCounter,
+)
 
-# The ledger's tables. Each row is a record's key and its JSON.
+# The state's tables. Each row is a record's key and its JSON.
 RECORD_TABLES: dict[str, Any] = {
     "gpus": KnownGpu,
     "environments": KnownEnvironment,
     "conditions": Condition,
     "past_conditions": Condition,
     "probes": ProbeRecord,
-    "tallies": Tally,
+    "tallies": StoredCounter,
     "holds": Hold,
-    "bookmarks": Bookmark,
+    "bookmarks": Cursor,
     "baselines": Baseline,
 }
 

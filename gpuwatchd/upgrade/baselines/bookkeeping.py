@@ -17,11 +17,11 @@ from gpuwatchd.model.records import Condition, Event, EventKind
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.snapshot import Run, Snapshot, Stack
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.slowdowns import (
+    IDENTICAL_GPUS,
     OWN_PAST,
-    TWINS,
     follow_slowdown,
     performance_drop,
     speeds_against,
@@ -52,7 +52,7 @@ class Measurement:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class SeenStack:
     """What can be seen of a baseline's stack now. What is missing, then or now, is no change."""
 
     host: Stack
@@ -80,21 +80,21 @@ class Sighting:
         ) or any(now.gpu_stack[key] != value for key, value in baseline.gpu_stack.items())
 
 
-def note_change(book: Book, baseline: Baseline, seen: Sighting) -> None:
-    book.ledger.baselines[baseline.key] = replace(
-        seen.applied_to(baseline), stack_changed=book.now, owes_comparison=True, doubts=0
+def note_change(transaction: Transaction, baseline: Baseline, seen: SeenStack) -> None:
+    transaction.state.baselines[baseline.key] = replace(
+        seen.applied_to(baseline), stack_changed=transaction.now, owes_comparison=True, doubts=0
     )
-    _tell(book, "stack_changed", baseline, "it is compared with its baseline once the GPU is idle")
+    _tell(transaction, "stack_changed", baseline, "it is compared with its baseline once the GPU is idle")
 
 
-def accept(book: Book, baseline: Baseline, *, by: str, reason: str) -> bool:
+def accept(transaction: Transaction, baseline: Baseline, *, by: str, reason: str) -> bool:
     """Make the newest measurement the baseline. Return False if there was nothing to accept."""
     comparison = baseline.comparison
     is_open = comparison is not None and comparison.is_open
     lags = set(baseline.lagging_cases).difference(baseline.accepted_lags)
     if not (is_open or baseline.slow_cases or lags):
         return False
-    book.ledger.baselines[baseline.key] = replace(
+    transaction.state.baselines[baseline.key] = replace(
         baseline,
         file=baseline.latest_file,
         settled_file=None,
@@ -104,15 +104,15 @@ def accept(book: Book, baseline: Baseline, *, by: str, reason: str) -> bool:
         slow_cases=(),
         accepted_lags=baseline.lagging_cases,
     )
-    for condition in _drops(book, baseline):
-        book.clear(condition, "the baseline was accepted", by)
-    _tell(book, "accepted", baseline, reason, by)
+    for condition in _drops(transaction, baseline):
+        transaction.clear(condition, "the baseline was accepted", by)
+    _tell(transaction, "accepted", baseline, reason, by)
     return True
 
 
 @dataclass(frozen=True)
 class Bookkeeper:
-    book: Book
+    transaction: Transaction
     files: BaselineFiles
     settings: UpgradeSettings
     # All that are configured now.
@@ -120,7 +120,7 @@ class Bookkeeper:
     # How many measurements were made together.
     family: int
 
-    def enter(self, baseline: Baseline | None, new: Measurement, twins: Sequence[Run]) -> None:
+    def enter(self, baseline: Baseline | None, new: Measurement, identical_gpus: Sequence[Run]) -> None:
         run = new.run
         baseline = baseline or _first_baseline(new)
         baseline = replace(
@@ -129,7 +129,7 @@ class Bookkeeper:
             # A reading that was missing so far is watched from now on.
             gpu_stack=driver_readings(new.snapshot.stack, new.snapshot.gpus[0].stack) | baseline.gpu_stack,
             measured=new.started,
-            ended=self.book.now,
+            ended=self.transaction.now,
             latest_file=new.file,
             rates=tuple(
                 Rate(
@@ -142,11 +142,11 @@ class Bookkeeper:
         if baseline.file != new.file:
             baseline = self._against_baseline(baseline, new)
         # A partition's speed depends on what its neighbours are doing.
-        if twins and new.gpu.parent is None:
-            baseline = self._against_twins(baseline, run, twins)
+        if identical_gpus and new.gpu.parent is None:
+            baseline = self._against_identical_gpus(baseline, run, identical_gpus)
         lags = set(baseline.lagging_cases).difference(baseline.accepted_lags)
         in_doubt = baseline.slow_cases or lags or (baseline.comparison and baseline.comparison.is_open)
-        self.book.ledger.baselines[baseline.key] = replace(
+        self.transaction.state.baselines[baseline.key] = replace(
             baseline, doubts=baseline.doubts + 1 if in_doubt else 0
         )
 
@@ -163,7 +163,7 @@ class Bookkeeper:
         speeds = speeds_against(before.runs, new.run, self.settings.drop_threshold)
         slowdown = follow_slowdown(baseline.slow_cases, speeds)
         if slowdown.lasting:
-            self._hold(performance_drop(new.run, OWN_PAST, slowdown.lasting))
+            self._raise(performance_drop(new.run, OWN_PAST, slowdown.lasting))
         elif not slowdown.cases:
             self._clear(baseline, OWN_PAST)
         return replace(baseline, slow_cases=slowdown.cases)
@@ -171,9 +171,9 @@ class Bookkeeper:
     def _compare(self, baseline: Baseline, before: Snapshot, new: Measurement) -> Baseline:
         before = narrowed(self._with_later_findings(baseline, before), probes=self.probes)
         # On a busy host all GPUs may never be idle at once.
-        excused = () if MULTI_GPU in new.snapshot.probes else (MULTI_GPU,)
+        optional = () if MULTI_GPU in new.snapshot.probes else (MULTI_GPU,)
         comparison = compare(
-            before, new.snapshot, self.settings.threshold, family=self.family, excused=excused
+            before, new.snapshot, self.settings.threshold, family=self.family, optional=optional
         )
         earlier = None if baseline.owes_comparison else baseline.comparison
         if earlier and earlier.verdict == "regressed" and _proves_no_recovery(comparison, earlier):
@@ -183,7 +183,7 @@ class Bookkeeper:
             environment=baseline.environment,
             verdict=comparison.verdict,
             summary=comparison.summary,
-            compared=self.book.now,
+            compared=self.transaction.now,
             stack=tuple(
                 replace(change, before=_short(change.before), after=_short(change.after))
                 for change in comparison.stack[:_STACK_CHANGES_KEPT]
@@ -195,7 +195,7 @@ class Bookkeeper:
             baseline, owes_comparison=False, comparison=status, comparison_file=self.files.write(comparison)
         )
         if earlier is None or earlier.verdict != status.verdict:
-            _tell(self.book, "compared", baseline, f"{status.verdict}: {status.summary}")
+            _tell(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
         if status.is_open:
             return baseline
         self._clear(baseline, OWN_PAST)
@@ -225,34 +225,36 @@ class Bookkeeper:
             environment=baseline.environment,
             verdict="inconclusive",
             summary=printable(f"the baseline is lost: {why}", 400),
-            compared=self.book.now,
+            compared=self.transaction.now,
         )
         if (
             baseline.owes_comparison
             or not baseline.comparison
             or baseline.comparison.summary != status.summary
         ):
-            _tell(self.book, "compared", baseline, f"{status.verdict}: {status.summary}")
+            _tell(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
         return replace(baseline, owes_comparison=False, comparison=status, comparison_file=None)
 
-    def _against_twins(self, baseline: Baseline, run: Run, twins: Sequence[Run]) -> Baseline:
-        speeds = speeds_against(twins, run, self.settings.peer_threshold)
+    def _against_identical_gpus(
+        self, baseline: Baseline, run: Run, identical_gpus: Sequence[Run]
+    ) -> Baseline:
+        speeds = speeds_against(identical_gpus, run, self.settings.peer_threshold)
         slowdown = follow_slowdown(baseline.lagging_cases, speeds)
         accepted = tuple(key for key in baseline.accepted_lags if key in slowdown.cases)
         if lasting := [each for each in slowdown.lasting if f"{each.probe}/{each.case}" not in accepted]:
-            self._hold(performance_drop(run, TWINS, lasting))
+            self._raise(performance_drop(run, IDENTICAL_GPUS, lasting))
         elif set(slowdown.cases) <= set(accepted):
-            self._clear(baseline, TWINS)
+            self._clear(baseline, IDENTICAL_GPUS)
         return replace(baseline, lagging_cases=slowdown.cases, accepted_lags=accepted)
 
-    def _hold(self, found: Finding) -> None:
-        if self.book.hold(found, "baseline"):
-            self.book.count_failure(found, "baseline")
+    def _raise(self, found: Finding) -> None:
+        if self.transaction.raise_condition(found, "baseline"):
+            self.transaction.count_failure(found, "baseline")
 
     def _clear(self, baseline: Baseline, yardstick: str) -> None:
-        for condition in _drops(self.book, baseline):
+        for condition in _drops(self.transaction, baseline):
             if condition.subject == yardstick:
-                self.book.clear(condition, "it has regained its speed")
+                self.transaction.clear(condition, "it has regained its speed")
 
 
 def _proves_no_recovery(repeat: Comparison, regression: ComparisonStatus) -> bool:
@@ -280,15 +282,19 @@ def _first_baseline(new: Measurement) -> Baseline:
     )
 
 
-def _drops(book: Book, baseline: Baseline) -> list[Condition]:
+def _drops(transaction: Transaction, baseline: Baseline) -> list[Condition]:
     place = (baseline.gpu, baseline.environment)
-    return [each for each in book.conditions("baseline") if (each.gpu, each.environment) == place]
+    return [each for each in transaction.conditions("baseline") if (each.gpu, each.environment) == place]
 
 
 def _short(value: str | None) -> str | None:
     return value and printable(value, _VALUE_CHARACTERS)
 
 
-def _tell(book: Book, kind: EventKind, baseline: Baseline, reason: str, by: str | None = None) -> None:
+def _tell(
+    transaction: Transaction, kind: EventKind, baseline: Baseline, reason: str, by: str | None = None
+) -> None:
     reason = f"{baseline.environment}: {reason}"
-    book.ledger.new_events.append(Event(time=book.now, kind=kind, gpu=baseline.gpu, reason=reason, by=by))
+    transaction.state.new_events.append(
+        Event(time=transaction.now, kind=kind, gpu=baseline.gpu, reason=reason, by=by)
+    )

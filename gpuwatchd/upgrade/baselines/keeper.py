@@ -12,7 +12,7 @@ from gpuwatchd.diagnosis.health import passed
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.engine.backoff import Backoff
 from gpuwatchd.engine.case_list import every_probe
-from gpuwatchd.engine.due import NextRun, baseline_is_due, twin_is_recent
+from gpuwatchd.engine.due import NextRun, baseline_is_due, identical_gpu_is_recent
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.baselines import Baseline, baseline_key
 from gpuwatchd.model.environment import Environment
@@ -22,8 +22,8 @@ from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.model.snapshot import Run, Snapshot
 from gpuwatchd.probing.installation import installation_stamp
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.state.conditions.transaction import open_book
-from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, Sighting, note_change
+from gpuwatchd.state.conditions.transaction import open_transaction
+from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, host_digest, stack_digest
@@ -32,7 +32,7 @@ from gpuwatchd.upgrade.taking import take_snapshots
 logger = logging.getLogger(__name__)
 
 # Within a full interval, this many finished measurements of a GPU may follow each other without a rest.
-_WITHOUT_REST = 3
+_WITHOUT_BACKOFF = 3
 
 
 class _Due(NamedTuple):
@@ -73,15 +73,15 @@ class BaselineKeeper:
             stack = environment_stack(environment, software) if software else None
             installation = installation_stamp(environment) if self._fails_to_start(name) else None
             for gpu in gpus:
-                seen = Sighting(host, gpu.stack if gpu.state in WORKING else {}, stack, installation)
+                seen = SeenStack(host, gpu.stack if gpu.state in WORKING else {}, stack, installation)
                 baseline = baselines.get(baseline_key(gpu.id, name))
                 if baseline and seen.differs_from(baseline):
                     logger.info("%s in %s: the stack has changed", gpu.id, name)
                     changed[baseline.key] = seen
         if changed:
-            with open_book(engine.store, sample.boot_id) as book:
-                for key in changed.keys() & book.ledger.baselines.keys():
-                    note_change(book, book.ledger.baselines[key], changed[key])
+            with open_transaction(engine.store, sample.boot_id) as transaction:
+                for key in changed.keys() & transaction.state.baselines.keys():
+                    note_change(transaction, transaction.state.baselines[key], changed[key])
         return set(changed)
 
     def due(self, may_start: Callable[[Gpu], bool]) -> dict[Gpu, _Due]:
@@ -92,8 +92,8 @@ class BaselineKeeper:
     def measure(self, due: dict[Gpu, _Due], plan: RoundPlan, on_change: Callable[[], None]) -> bool:
         """Measure idle GPUs that are due for the same. Return whether there were any."""
         engine = self._engine
-        rested = (gpu for gpu in due if self.backoff.allows(gpu.id))
-        free = list(filter(engine.turns.is_free, rested))
+        allowed = (gpu for gpu in due if self.backoff.allows(gpu.id))
+        free = list(filter(engine.leases.is_free, allowed))
         if not free:
             return False
         task = due[free[0]]
@@ -110,7 +110,7 @@ class BaselineKeeper:
                 logger.warning("no baseline was measured: %s", error)
         finally:
             for gpu in gpus:
-                self.backoff.start_wait(gpu.id, free_attempts=_WITHOUT_REST if gpu in finished else 0)
+                self.backoff.start_wait(gpu.id, free_attempts=_WITHOUT_BACKOFF if gpu in finished else 0)
                 self.backoff.count_attempt(gpu.id)
         on_change()
         return True
@@ -123,7 +123,7 @@ class BaselineKeeper:
         installations = {each.name: installation_stamp(each) for each in environments}
         name = time.strftime("daemon-%Y-%m-%dT%H:%M")
         [whole] = take_snapshots(
-            engine, gpus, [(name, environments)], plan, self._precedent, on_change=on_change
+            engine, gpus, [(name, environments)], plan, self._earlier_timings, on_change=on_change
         )
         # What was upgraded while it ran is neither the old stack nor the new.
         changed = self.notice_changes()
@@ -138,20 +138,22 @@ class BaselineKeeper:
             for gpu, part in parts
             if not part.runs[0].not_measured
         ]
-        twins = [self._twins(new, measurements) for new in measurements]
-        with open_book(engine.store, boot_id(str(engine.configuration.sysroot))) as book:
+        identical_gpus = [self._identical_gpus(new, measurements) for new in measurements]
+        with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
             keeper = Bookkeeper(
-                book,
+                transaction,
                 self._files,
                 self._settings.upgrade,
                 every_probe(engine.configuration),
                 family=max(1, len(measurements)),
             )
-            for new, others in zip(measurements, twins, strict=True):
+            for new, others in zip(measurements, identical_gpus, strict=True):
                 keeper.enter(
-                    book.ledger.baselines.get(baseline_key(new.gpu.id, new.run.environment)), new, others
+                    transaction.state.baselines.get(baseline_key(new.gpu.id, new.run.environment)),
+                    new,
+                    others,
                 )
-            for event in book.ledger.new_events:
+            for event in transaction.state.new_events:
                 if event.kind == "compared":
                     logger.info("%s in %s", event.gpu, event.reason)
         if engine.store.error is None:
@@ -159,18 +161,16 @@ class BaselineKeeper:
         return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
 
     def _fails_to_start(self, environment: str) -> bool:
-        with self._engine.rounds.verdict(self._quick) as verdict:
-            records = [
-                each for each in verdict.records(probes=self._quick) if each.environment == environment
-            ]
+        with self._engine.rounds.report(self._quick) as report:
+            records = [each for each in report.records(probes=self._quick) if each.environment == environment]
         return any(result.case == STARTUP and result.counts for each in records for result in each.results)
 
     def _due(self, gpu: Gpu, may_start: Callable[[Gpu], bool]) -> _Due | None:
-        with self._engine.rounds.verdict(self._quick) as verdict:
-            if verdict.sample is None or verdict.missing_round(gpu, verdict.sample):
+        with self._engine.rounds.report(self._quick) as report:
+            if report.sample is None or report.missing_round(gpu, report.sample):
                 return None
-            records = verdict.records([gpu], self._quick)
-            baselines = dict(verdict.ledger.baselines)
+            records = report.records([gpu], self._quick)
+            baselines = dict(report.state.baselines)
         sound, broken = [], []
         for name in self._environments:
             own = [record for record in records if record.environment == name]
@@ -186,12 +186,12 @@ class BaselineKeeper:
     def _is_stale(self, baseline: Baseline, last_round: float) -> bool:
         return baseline_is_due(baseline, last_round, self._next_run, self._settings.probes.interval)
 
-    def _precedent(self, gpu: str, environment: str) -> Sequence[Result]:
+    def _earlier_timings(self, gpu: str, environment: str) -> Sequence[Result]:
         baseline = self._baselines().get(baseline_key(gpu, environment))
         snapshot = self._read(baseline.file) if baseline else None
         return [timing for run in snapshot.runs for timing in run.timings] if snapshot else ()
 
-    def _twins(self, new: Measurement, measurements: Sequence[Measurement]) -> list[Run]:
+    def _identical_gpus(self, new: Measurement, measurements: Sequence[Measurement]) -> list[Run]:
         """The newest runs of the host's other cards of the same model, in the same environment and stack."""
         name, baselines = new.run.environment, self._baselines()
         digests = host_digest(new.snapshot.stack), stack_digest(new.snapshot.environments[name])
@@ -200,14 +200,20 @@ class BaselineKeeper:
         for gpu in self._engine.host.probeable():
             if gpu.id == new.gpu.id or not gpu.is_same_model(new.gpu) or gpu.parent:
                 continue
-            twin = baselines.get(baseline_key(gpu.id, name))
+            identical_gpu = baselines.get(baseline_key(gpu.id, name))
             if gpu.id in fresh:
                 runs.append(fresh[gpu.id])
-            elif twin and (twin.host_stack, twin.stack) == digests and not twin.owes_comparison:
-                recent = twin_is_recent(
-                    twin.measured, new.started, self._next_run, self._settings.probes.full_interval
+            elif (
+                identical_gpu
+                and (identical_gpu.host_stack, identical_gpu.stack) == digests
+                and not identical_gpu.owes_comparison
+            ):
+                recent = identical_gpu_is_recent(
+                    identical_gpu.measured, new.started, self._next_run, self._settings.probes.full_interval
                 )
-                runs += snapshot.runs if recent and (snapshot := self._read(twin.latest_file)) else ()
+                runs += (
+                    snapshot.runs if recent and (snapshot := self._read(identical_gpu.latest_file)) else ()
+                )
         return runs
 
     def _read(self, file: str) -> Snapshot | None:
@@ -216,5 +222,5 @@ class BaselineKeeper:
         return None
 
     def _baselines(self) -> dict[str, Baseline]:
-        with self._engine.store.reading() as ledger:
-            return dict(ledger.baselines)
+        with self._engine.store.reading() as state:
+            return dict(state.baselines)

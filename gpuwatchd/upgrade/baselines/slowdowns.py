@@ -11,8 +11,11 @@ from gpuwatchd.upgrade.speeds import common_timings, describe_state, drift_betwe
 from gpuwatchd.upgrade.tables import rate_text
 
 OWN_PAST = "baseline"
-TWINS = "twins"
-_YARDSTICKS = {OWN_PAST: "its own baseline, with no change of stack", TWINS: "identical GPUs beside it"}
+IDENTICAL_GPUS = "twins"
+_YARDSTICKS = {
+    OWN_PAST: "its own baseline, with no change of stack",
+    IDENTICAL_GPUS: "identical GPUs beside it",
+}
 
 
 class Slowdown(NamedTuple):
@@ -23,7 +26,7 @@ class Slowdown(NamedTuple):
 
 
 def speeds_against(others: Sequence[Run], run: Run, threshold: float) -> list[Speed]:
-    """Each case beside the middle one of `others`, so that one fast or slow twin decides nothing."""
+    """Each case beside the middle one of `others`, so that one fast or slow identical GPU decides nothing."""
     by_case: dict[str, list[Speed]] = {}
     for other in others:
         timings = common_timings(other, run)

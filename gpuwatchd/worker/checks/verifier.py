@@ -73,7 +73,7 @@ class Verifier:
         *,
         calls: int = 1,
         tidy: Callable[[torch.Tensor], object] = lambda _: None,
-        excuse: Callable[[Difference], bool] = lambda _: False,
+        tolerate: Callable[[Difference], bool] = lambda _: False,
     ) -> list[float]:
         """Time calls whose output must repeat `tile`. One that `excuse` accepts counts as unverified."""
         times, known = [], None
@@ -85,11 +85,11 @@ class Verifier:
                 tidy(output)
                 known = known or KnownOutput(_band(self.device.put(tile), output.shape))
                 found = None if known.matches([output], then_scrub=True)[0] else difference(output, tile)
-            excused = found is not None and excuse(found)
-            self.coverage.flops_verified += 0 if excused else flops
+            tolerated = found is not None and tolerate(found)
+            self.coverage.flops_verified += 0 if tolerated else flops
             if found:
                 scrub(output)
-                if not excused:
+                if not tolerated:
                     self.note_difference(number, found, "output", method)
             del output
         return times

@@ -137,10 +137,10 @@ class _Product(Rung):
             operands, expected = Operands(operands.right.t(), operands.left.t()), expected.t()
         tile = self._output_tile(expected)
         verifier.coverage.precision = precision
-        method, excuse = (
+        method, tolerate = (
             (ROUNDED_TERM, self._rounds_otherwise) if rounded else (ONE_TERM, self._lower_precision)
         )
-        verifier.check_exact(self._call(operands), tile, self.flops, method, calls=calls, excuse=excuse)
+        verifier.check_exact(self._call(operands), tile, self.flops, method, calls=calls, tolerate=tolerate)
         if self._precision != precision:
             self.check_one_term(verifier, turn, calls)
 

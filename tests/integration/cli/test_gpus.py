@@ -60,7 +60,7 @@ def test_a_failure_on_every_gpu_is_the_stacks(lab):
     assert set(healths(status).values()) == {"degraded"}
 
 
-def test_another_model_is_no_witness_against_a_gpu(lab, scripted):
+def test_another_model_is_no_control_against_a_gpu(lab, scripted):
     _, odd = lab.add_amd(), lab.add_amd(name="AMD Instinct MI250X")
     scripted.plant("cross_entropy", "wrong", gpu=odd.uuid)
     status = lab.check()
@@ -266,7 +266,7 @@ def test_device_files_alone_rule_out_a_green_cpu(lab):
     assert (status["exit"], status["gpus"], "/dev/nvidia0" in status["notes"][0]) == (3, [], True)
 
 
-def test_the_advice_follows_the_blame_also_through_a_round_without_witnesses(lab):
+def test_the_advice_follows_the_blame_also_through_a_round_without_controls(lab):
     _, bad = lab.add_amd(), lab.add_amd()
     lab.python.plant("nll_loss_forward", "throw", text=HSA_EXCEPTION, gpu=bad.uuid, dtype="bfloat16")
     for words in ((), ("--gpu", bad.id)):

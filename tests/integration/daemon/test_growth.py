@@ -18,7 +18,7 @@ from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.export.metrics import families
 from gpuwatchd.export.web.messages import Request
 from gpuwatchd.host.pci import BusScanner
-from gpuwatchd.host.protocol import SurveyRequest
+from gpuwatchd.host.protocol import SampleRequest
 from gpuwatchd.host.sampler.sources import Sources
 from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
@@ -60,7 +60,7 @@ def assert_linear(lines):
 
 def pass_every_probe(engine):
     [environment], sample = engine.configuration.environments, engine.host.sample
-    with engine.store.changing() as ledger:
+    with engine.store.changing() as state:
         for gpu in engine.host.gpus:
             stack = stack_fingerprint(gpu, sample.kernel_release, environment, None)
             for probe in FULL_PROBES:
@@ -70,7 +70,7 @@ def pass_every_probe(engine):
                 record = ProbeRecord(
                     **place, finished=sample.taken, boot_id=sample.boot_id, stack=stack, results=results
                 )
-                ledger.probes[record.key] = record
+                state.probes[record.key] = record
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ def watching(host):
         publisher, quick = (
             Publisher(store, Notifier()),
             QuickLevel(
-                configuration, engine.host, engine.rounds, engine.turns, Scheduler(configuration.settings)
+                configuration, engine.host, engine.rounds, engine.leases, Scheduler(configuration.settings)
             ),
         )
 
@@ -115,7 +115,7 @@ def test_the_samplers_work_is_linear(tmp_path):
     lines = []
     for count in COUNTS:
         sysroot = str(SteadyHost(tmp_path / str(count), "amd", count).root.path)
-        request = SurveyRequest(bus=BusScanner(sysroot).scan(), known=(), exclude=frozenset(), timeout=60)
+        request = SampleRequest(bus=BusScanner(sysroot).scan(), known=(), exclude=frozenset(), timeout=60)
         sources = Sources(sysroot)
         assert len(sources.answer(request).readings) == count
         lines.append(lines_run(lambda: sources.answer(request), "/gpuwatchd/"))  # noqa: B023

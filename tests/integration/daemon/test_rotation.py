@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.records import Condition, ProbeRecord
-from gpuwatchd.model.results import Result, Visit
+from gpuwatchd.model.results import ProbeRun, Result
 from gpuwatchd.probing.rotation import Rotation, waiting_times
 from gpuwatchd.worker.cases import cases_of
 from tests.support.faults import await_passes
@@ -46,10 +46,10 @@ def test_every_case_runs_within_a_day(interval, step):
         assert deferred < FORCED
         last_run |= dict.fromkeys(FORCED - deferred, now)
         environment = Environment(name="lab", kind="python", argv=())
-        visit = Visit(
+        probe_run = ProbeRun(
             gpu=CPU, environment=environment, started=now, finished=now, results=(), deferred=deferred
         )
-        record = replace(record, finished=now, waited=waiting_times(record, visit))
+        record = replace(record, finished=now, waited=waiting_times(record, probe_run))
 
 
 def test_a_round_has_one_pattern_and_whatever_is_missing_or_has_failed_on_any_gpu():

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from gpuwatchd.daemon.systemd import Notifier
-from tests.support.http_clients import PATIENCE_SECONDS
+from tests.support.http_clients import TIMEOUT_SECONDS
 from tests.support.lab import eventually
 
 
@@ -23,7 +23,7 @@ class Systemd:
         self.variables = {"NOTIFY_SOCKET": address, "WATCHDOG_USEC": "400000"}
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self.socket.bind(address.replace("@", "\0"))
-        self.socket.settimeout(PATIENCE_SECONDS)
+        self.socket.settimeout(TIMEOUT_SECONDS)
 
     def until(self, start):
         """Every message up to the first that starts so."""
@@ -39,7 +39,7 @@ class Systemd:
             while True:
                 messages.append(self.socket.recv(4096).decode())
         except BlockingIOError:
-            self.socket.settimeout(PATIENCE_SECONDS)
+            self.socket.settimeout(TIMEOUT_SECONDS)
             return messages
 
 

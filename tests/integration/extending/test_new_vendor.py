@@ -20,7 +20,7 @@ from msgspec.structs import replace
 
 from gpuwatchd.host.attributes import read_int, read_label
 from gpuwatchd.host.inventory import gpu_on_bus, in_state
-from gpuwatchd.host.protocol import Source, Survey
+from gpuwatchd.host.protocol import Source, SamplerReport
 from gpuwatchd.host.sampler.calls import Calls
 from gpuwatchd.host.vendors import DeviceNodes, GpuVendor, TorchBackend, Visibility
 from gpuwatchd.model.activity import Activity
@@ -31,14 +31,14 @@ class ToySource(Source):
     def __init__(self):
         self.calls = Calls()
 
-    def survey(self, request):
-        survey = Survey()
+    def sample(self, request):
+        sampled = SamplerReport()
         for card in request.bus.gpus:
             if card.driver == VENDOR.driver:
                 gpu = in_state(gpu_on_bus(card), "ready", "")
-                survey.gpus.append(replace(gpu, selector=read_label(card.path + "/serial")))
-                survey.readings[gpu.id] = Readings(power_watts=read_int(card.path + "/watts"))
-        return survey
+                sampled.gpus.append(replace(gpu, selector=read_label(card.path + "/serial")))
+                sampled.readings[gpu.id] = Readings(power_watts=read_int(card.path + "/watts"))
+        return sampled
 
     def activity(self, request):
         return Activity(processes=(), utilization_ratio=0.0)

@@ -13,7 +13,7 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event, Hold
-from gpuwatchd.state.conditions.transaction import open_book
+from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
 from gpuwatchd.state.storage.salvage import DAMAGE_CAUSE
@@ -103,27 +103,27 @@ def open_store(tmp_path):
 
 
 def filled(store):
-    with open_book(store, "boot") as book:
-        book.hold(finding("silent_corruption", gpu="0000:1a:00.0"), "probe")
-        book.ledger.holds["fan|"] = Hold(name="fan", by="root", since=book.now)
-        book.ledger.count("probe_runs", 5, gpu="a")
-        book.ledger.new_events += [
-            Event(time=book.now, kind="failure", source="job", reason=f"event {n} " + "x" * 200)
+    with open_transaction(store, "boot") as transaction:
+        transaction.raise_condition(finding("silent_corruption", gpu="0000:1a:00.0"), "probe")
+        transaction.state.holds["fan|"] = Hold(name="fan", by="root", since=transaction.now)
+        transaction.state.count("probe_runs", 5, gpu="a")
+        transaction.state.new_events += [
+            Event(time=transaction.now, kind="failure", source="job", reason=f"event {n} " + "x" * 200)
             for n in range(EVENTS)
         ]
     return store
 
 
 def count(store):
-    with store.changing() as ledger:
-        ledger.count("probe_runs", gpu="a")
+    with store.changing() as state:
+        state.count("probe_runs", gpu="a")
 
 
 def contents(store):
-    with store.reading() as ledger:
-        conditions = {each.cause: each.severity for each in ledger.conditions.values()}
-        runs = ledger.tallies.get("probe_runs|a")
-        return conditions, list(ledger.holds), runs and runs.value
+    with store.reading() as state:
+        conditions = {each.cause: each.severity for each in state.conditions.values()}
+        runs = state.tallies.get("probe_runs|a")
+        return conditions, list(state.holds), runs and runs.value
 
 
 def kept(runs):
@@ -181,8 +181,8 @@ def test_what_cannot_be_saved_is_not_forgotten_silently(open_store, database):
 
 def test_a_cleared_condition_does_not_come_back_from_the_spare(open_store, database):
     store = filled(open_store())
-    with open_book(store, "boot") as book:
-        book.clear(book.conditions()[0], "replaced")
+    with open_transaction(store, "boot") as transaction:
+        transaction.clear(transaction.conditions()[0], "replaced")
     store.close()
     garbage(database)
     assert contents(open_store())[0] == {DAMAGE_CAUSE: "notice"}

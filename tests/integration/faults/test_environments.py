@@ -79,7 +79,7 @@ def test_a_failure_during_an_upgrade_leaves_nothing_behind(rig):
     assert (struck(), daemon.total("failures_total")) == (1, 0)
 
 
-def test_installing_something_else_excuses_no_wrong_result(rig):
+def test_installing_something_else_skip_reasons_no_wrong_result(rig):
     rig.add_nvidia()
     signal = rig.folder / "go on"
     waiting = rig.python.plant("init", "wait_for_file", path=str(signal))

@@ -23,7 +23,7 @@ from gpuwatchd.worker.device import Device
 from gpuwatchd.worker.session import run_case
 from tests.support.doubles import silicon
 from tests.support.doubles.interpreter import sound_kernels
-from tests.support.scripted_trials import LAB, OLD, A, case_named, gather, result, scene, when
+from tests.support.scripted_trials import LAB, OLD, A, case_named, context, gather, result, when
 from tests.unit.worker.test_detection import Replace, Tamper
 
 pytestmark = pytest.mark.slow
@@ -233,7 +233,7 @@ def test_all_are_short_python_3_8_that_needs_no_gpuwatchd():
 
 
 def test_text_from_a_log_stays_a_comment_and_secrets_stay_out():
-    evidence = gather(scene(environments=(OLD,)), when(lambda setup: True))
+    evidence = gather(context(environments=(OLD,)), when(lambda setup: True))
     clean = reproducer_text(evidence, conclude(evidence))
     text = '"""\nprint("ran")\r\x0cprint("ran")\x00\x1b[2J\u2028 coding: utf-7 \\'
     evidence.observations = [

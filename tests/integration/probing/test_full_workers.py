@@ -16,7 +16,7 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.results import Mismatch, Result
 from gpuwatchd.probing.attempts import AttemptReader
-from gpuwatchd.probing.preemption import Lookout
+from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.worker.cases import FULL_PROBES, MODEL_PROBES, cases_of, site_case
 from gpuwatchd.worker.operator_trace import last_operator
@@ -41,8 +41,8 @@ def run(lab, cases, gpus=(CPU,), *, python=sys.executable, timeout=120, **variab
     variables = lab.python.variables | own | {"OMP_NUM_THREADS": "1"} | variables
     user = "root" if os.geteuid() == 0 else None
     environment = Environment(name="lab", kind="python", argv=(str(python),), variables=variables, user=user)
-    settings, lookout = ProbeSettings(timeout=Duration(timeout)), Lookout(TAG, lambda: None)
-    done = run_worker(environment, "probe", settings, lookout, gpu=gpus[0], peers=gpus[1:], cases=cases)
+    settings, preemptor = ProbeSettings(timeout=Duration(timeout)), Preemptor(TAG, lambda: None)
+    done = run_worker(environment, "probe", settings, preemptor, gpu=gpus[0], peers=gpus[1:], cases=cases)
     assert lab.processes() == []
     attempts = AttemptReader(gpus[0], environment, 0, Classifier(None)).attempts(done, cases)
     return {attempt.result.key: attempt.result for attempt in attempts}

@@ -139,7 +139,7 @@ def test_a_lasting_slowdown_is_a_performance_drop_until_the_speed_is_back(lab, s
 
 
 @pytest.mark.slow
-def test_one_gpu_behind_its_twins_is_a_performance_drop_until_it_is_accepted(lab, stack, start):
+def test_one_gpu_behind_its_identical_gpus_is_a_performance_drop_until_it_is_accepted(lab, stack, start):
     _, laggard = lab.add_nvidia(), lab.add_nvidia()
     other_model = lab.add_nvidia(name="NVIDIA T4")
     stack.set(slow={laggard.uuid: 1.4, other_model.uuid: 5})

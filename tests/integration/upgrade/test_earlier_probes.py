@@ -60,10 +60,10 @@ def test_a_case_that_chose_another_size_is_unchanged(key):
 def test_a_busy_gpu_keeps_the_verdict_of_a_round_that_was_whole_when_it_ran(rig, revision, health):
     gpu = rig.add_nvidia()
     assert rig.check("--probe", "gemm", "--probe", "attention", "--probe", "cross_entropy")["exit"] == 0
-    with contextlib.closing(Store(rig.state, HistorySettings())) as store, store.changing() as ledger:
-        for key, record in ledger.probes.items():
+    with contextlib.closing(Store(rig.state, HistorySettings())) as store, store.changing() as state:
+        for key, record in state.probes.items():
             results = tuple(replace(each, revision=revision) for each in record.results)
-            ledger.probes[key] = replace(record, results=results)
+            state.probes[key] = replace(record, results=results)
     gpu.start_job(rig.root.add_process(4242))
     assert (
         rig.daemon().until(lambda status: status["gpus"] and status["gpus"][0]["waiting"])["health"] == health

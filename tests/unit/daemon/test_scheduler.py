@@ -10,7 +10,7 @@ import pytest
 from gpuwatchd.config.settings import ProbeSettings, Settings
 from gpuwatchd.daemon.scheduler import Scheduler, Work
 from gpuwatchd.engine.backoff import Backoff
-from gpuwatchd.engine.due import baseline_is_due, may_sleep, probe_is_due, twin_is_recent
+from gpuwatchd.engine.due import baseline_is_due, identical_gpu_is_recent, may_sleep, probe_is_due
 from gpuwatchd.model.gpu import CPU
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -207,7 +207,10 @@ def test_when_a_sleeping_gpu_is_woken(cron, woken):
 @pytest.mark.parametrize(("cron", "days"), [("", 7), ("0 * * * *", 7), (WEEKLY, 48)])
 def test_an_identical_gpus_measurement_lasts_for_seven_runs(cron, days):
     next_run = started(cron).next_full_run
-    assert [twin_is_recent(NOON, NOON + n * DAY, next_run, DAY) for n in (days - 1, days)] == [True, False]
+    assert [identical_gpu_is_recent(NOON, NOON + n * DAY, next_run, DAY) for n in (days - 1, days)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_back_off_doubles_to_its_limit_and_ends_with_a_whole_round():
@@ -216,8 +219,8 @@ def test_a_back_off_doubles_to_its_limit_and_ends_with_a_whole_round():
 
     def wait_after(interruption, *, started_worker=True, still_due=False):
         nonlocal now
-        visit = SimpleNamespace(gpu=CPU, interruption=interruption, started_worker=started_worker)
-        backoff.note_round([visit], lambda _: still_due)
+        probe_run = SimpleNamespace(gpu=CPU, interruption=interruption, started_worker=started_worker)
+        backoff.note_round([probe_run], lambda _: still_due)
         began = now
         while not backoff.allows(CPU.id):
             now += 1

@@ -3,12 +3,12 @@
 import pytest
 from msgspec.structs import asdict, replace
 
-from gpuwatchd.diagnosis.blame import Surroundings, Witnesses, sharpen
+from gpuwatchd.diagnosis.blame import RoundContext, RoundControls, sharpen
 from gpuwatchd.diagnosis.causes import catalogue, finding
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.records import Condition
-from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result, Visit
+from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 
 SUSPECT = Gpu(id="0000:1a:00.0", vendor="nvidia", name="A100", arch="sm_80")
 IDENTICAL = replace(SUSPECT, id="0000:1b:00.0")
@@ -27,7 +27,7 @@ def passing(gpu, environment="lab", *, kind="python", probe="gemm", cases=("plai
         for case in cases
     )
     place = Environment(name=environment, kind=kind, argv=("python",))
-    return Visit(gpu=gpu, environment=place, started=0, finished=1, results=results)
+    return ProbeRun(gpu=gpu, environment=place, started=0, finished=1, results=results)
 
 
 def failing(gpu, environment="lab", *, cause=FAULT, repeated=True, **fields):
@@ -40,17 +40,17 @@ def earlier(gpu, *, cause=FAULT, environment="lab", subject="gemm", **fields):
     return Condition(**asdict(found), source="probe", since=0, last_seen=0, cleared_by=("probe",))
 
 
-def judge(visit, *context, environments=None, **fields):
-    """Sharpen the finding of `visit`, in a `context` of other visits and earlier conditions."""
-    visits = [visit, *(each for each in context if isinstance(each, Visit))]
-    around = Surroundings(
-        round_visits=visits,
-        environments=environments or {each.environment.name for each in visits},
+def judge(probe_run, *context, environments=None, **fields):
+    """Sharpen the finding of `visit`, in a `context` of other probe runs and earlier conditions."""
+    probe_runs = [probe_run, *(each for each in context if isinstance(each, ProbeRun))]
+    around = RoundContext(
+        round_probe_runs=probe_runs,
+        environments=environments or {each.environment.name for each in probe_runs},
         conditions=[each for each in context if isinstance(each, Condition)],
     )
-    first = visit.results[0]
-    witnesses = Witnesses(visit, visit.results, first.probe, around)
-    return sharpen(finding(first.cause, **fields), visit, witnesses)
+    first = probe_run.results[0]
+    controls = RoundControls(probe_run, probe_run.results, first.probe, around)
+    return sharpen(finding(first.cause, **fields), probe_run, controls)
 
 
 def verdict(found):
@@ -130,7 +130,7 @@ def test_a_wrong_result_drains_only_when_it_recurs_on_one_gpu(fields, context, e
 
 
 @table(
-    ("visit", "other"),
+    ("probe_run", "other"),
     {
         "a partition passes": (failing(PARTITIONS[0]), passing(PARTITIONS[1])),
         "a partition fails": (failing(PARTITIONS[0]), failing(PARTITIONS[1])),
@@ -140,8 +140,8 @@ def test_a_wrong_result_drains_only_when_it_recurs_on_one_gpu(fields, context, e
         "a peer failed before": (failing(SUSPECT, probe=MULTI_GPU), earlier(IDENTICAL, subject=MULTI_GPU)),
     },
 )
-def test_gpus_that_share_a_card_or_a_run_are_no_controls(visit, other):
-    found = judge(visit, other)
+def test_gpus_that_share_a_card_or_a_run_are_no_controls(probe_run, other):
+    found = judge(probe_run, other)
     assert (verdict(found), found.evidence) == (UNDETERMINED, ())
 
 
@@ -168,8 +168,8 @@ def test_a_notice_is_never_blamed_on_the_hardware():
     },
 )
 def test_a_hang_drains_only_if_its_worker_cannot_be_killed(gpu, context, wedged, expected):
-    visit = replace(failing(gpu, cause="gpu_hang"), wedged=wedged)
-    found = judge(visit, *context, severity="critical")
+    probe_run = replace(failing(gpu, cause="gpu_hang"), wedged=wedged)
+    found = judge(probe_run, *context, severity="critical")
     assert (verdict(found), found.advice) == (expected, catalogue()["gpu_hang"].advice)
 
 
@@ -179,7 +179,7 @@ BOTH = ("lab", "other")
 
 
 @table(
-    ("visit", "context", "environments", "expected"),
+    ("probe_run", "context", "environments", "expected"),
     {
         "the only environment": (NO_START, [], None, DRAINS),
         "every environment": (NO_START, [failing(SUSPECT, "other")], BOTH, DRAINS),
@@ -203,8 +203,8 @@ BOTH = ("lab", "other")
         "no driver, and no GPU": (failing(CPU, cause="driver_not_loaded"), [], None, DRAINS),
     },
 )
-def test_a_driver_error_drains_only_if_no_environment_explains_it(visit, context, environments, expected):
-    found = judge(visit, *context, environments=environments)
+def test_a_driver_error_drains_only_if_no_environment_explains_it(probe_run, context, environments, expected):
+    found = judge(probe_run, *context, environments=environments)
     assert verdict(found) == expected
     assert found.summary.startswith("This environment cannot use the driver") == (expected == STACK)
 

@@ -7,7 +7,7 @@ from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.model.environment import OpenedDevice, Software
 from gpuwatchd.probing import messages
-from gpuwatchd.probing.preemption import JobLookout
+from gpuwatchd.probing.preemption import JobDetector
 
 
 def test_a_sysroot_without_proc_has_our_boot_id(tmp_path):
@@ -36,16 +36,16 @@ def test_inside_a_container_only_what_appears_as_the_worker_opens_the_gpu_is_tak
     def arrival(*phases):
         """Each phase lists the PIDs on the GPU: while opening it, and once the worker has exited."""
         listed = []
-        lookout = JobLookout(
+        preemptor = JobDetector(
             "tag", lambda: None, read_activity=lambda: Activity(processes=tuple(listed)), at_start=Activity()
         )
-        lookout.heard(messages.Forked(pid=7))
-        lookout.heard(messages.Facts(Software(executable="", python="", torch="", vendor="nvidia")))
+        preemptor.heard(messages.Forked(pid=7))
+        preemptor.heard(messages.Facts(Software(executable="", python="", torch="", vendor="nvidia")))
         steps = (messages.Ready(OpenedDevice(name="", identity_confirmed=True)), messages.Exited(0))
         for pids, message in zip(phases, steps, strict=True):
             listed[:] = [GpuProcess(pid=pid, visible=False) for pid in pids]
-            lookout.heard(message)
-            reason = lookout.interruption()
+            preemptor.heard(message)
+            reason = preemptor.interruption()
         return reason
 
     assert arrival([900], [900]) is None

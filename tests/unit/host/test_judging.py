@@ -10,7 +10,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus, Link, PcieLink, Readings, Temperature
 
-GPU, TWIN = "0000:01:00.0", "0000:02:00.0"
+GPU, IDENTICAL_GPU = "0000:01:00.0", "0000:02:00.0"
 HOUR = 3600
 
 
@@ -19,7 +19,7 @@ class Judge:
 
     def __init__(self, **thresholds):
         self.thresholds, self.stored = Thresholds(**thresholds), msgspec.json.encode(Trend())
-        self.now, self.boot_id, self.twin = 1_800_000_000, "first", None
+        self.now, self.boot_id, self.identical_gpu = 1_800_000_000, "first", None
         self.identity = {"vendor": "nvidia", "name": "A100", "uuid": "GPU-1"}
 
     def __call__(self, after=5, **readings):
@@ -27,8 +27,9 @@ class Judge:
         sample = HostSample(
             taken=self.now,
             boot_id=self.boot_id,
-            gpus=(Gpu(id=GPU, **self.identity), Gpu(id=TWIN, vendor="nvidia", name="A100")),
-            readings={GPU: Readings(**readings)} | ({TWIN: self.twin} if self.twin else {}),
+            gpus=(Gpu(id=GPU, **self.identity), Gpu(id=IDENTICAL_GPU, vendor="nvidia", name="A100")),
+            readings={GPU: Readings(**readings)}
+            | ({IDENTICAL_GPU: self.identical_gpu} if self.identical_gpu else {}),
         )
         self.verdict = judge_telemetry(sample, msgspec.json.decode(self.stored, type=Trend), self.thresholds)
         self.stored = msgspec.json.encode(self.verdict.trend)
@@ -163,9 +164,9 @@ def test_a_fault_that_takes_two_samples(before, after, expected):
     assert judge(**after) == expected
 
 
-def test_a_link_that_is_up_on_a_twin_should_be_up():
+def test_a_link_that_is_up_on_an_identical_gpu_should_be_up():
     judge = Judge()
-    judge.twin = Readings(links=nvlinks(1, 1))
+    judge.identical_gpu = Readings(links=nvlinks(1, 1))
     assert judge(links=nvlinks(1, 0)) == [("interconnect_error", "warning")]
 
 
@@ -178,10 +179,10 @@ def test_turning_mig_on_is_not_a_link_going_down():
 
 def test_an_xgmi_link_that_leaves_kfds_list_is_down_unless_its_peer_left_too():
     judge = Judge()
-    judge.twin = Readings()
-    judge(links=(Link(kind="xgmi", name=TWIN, up=True),))
+    judge.identical_gpu = Readings()
+    judge(links=(Link(kind="xgmi", name=IDENTICAL_GPU, up=True),))
     assert judge(links=()) == [("interconnect_error", "warning")]
-    judge.twin = None
+    judge.identical_gpu = None
     assert judge(links=()) == []
 
 

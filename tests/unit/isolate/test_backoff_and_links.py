@@ -4,14 +4,14 @@ import pytest
 from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.isolate.backoff import count_crashes, crashes_to_count, resting_cases
+from gpuwatchd.isolate.backoff import backed_off_cases, count_crashes, crashes_to_count
 from gpuwatchd.isolate.links import with_linked
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Link, Readings, Route
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 from tests.support.scripted_trials import A, B, C, gpu
 
 INTERVAL = 600
@@ -21,17 +21,17 @@ CRASHING, ALIKE = "attention/flash-causal-fp16", "attention/flash-padded-fp16"
 
 class Rounds:
     def __init__(self):
-        self.ledger, self.now, self._crash = Ledger(), 0, None
+        self.state, self.now, self._crash = State(), 0, None
         found = finding("crashed", gpu=A.id, environment="lab", subject="attention")
-        Book(self.ledger, 0, None).hold(found, "probe", cases=(CRASHING,))
+        Transaction(self.state, 0, None).raise_condition(found, "probe", cases=(CRASHING,))
 
-    def resting(self, environment="lab"):
-        return set(resting_cases(self.ledger, A.id, environment, self.now))
+    def backed_off(self, environment="lab"):
+        return set(backed_off_cases(self.state, A.id, environment, self.now))
 
     def run(self, outcome="crash", stack="one"):
         """Return whether the case ran."""
         self.now += INTERVAL
-        ran = not self.resting()
+        ran = not self.backed_off()
         if ran:
             details = {"outcome": outcome, "repeated": True, "seed": self.now}
             self._crash = Result(**PLACE, case="flash-causal-fp16", backend="flash", **details)
@@ -42,9 +42,9 @@ class Rounds:
         record = ProbeRecord(
             **PLACE, outcome=outcome, finished=self.now, stack=stack, results=(self._crash, *others)
         )
-        self.ledger.probes[record.key] = record
-        count_crashes(self.ledger, INTERVAL)
-        assert not crashes_to_count(self.ledger)
+        self.state.probes[record.key] = record
+        count_crashes(self.state, INTERVAL)
+        assert not crashes_to_count(self.state)
         return ran
 
 
@@ -52,7 +52,7 @@ def test_the_rests_grow_up_to_a_day():
     rounds = Rounds()
     ran_in = [number for number in range(1, 600) if rounds.run()]
     assert ran_in == [1, 2, 3, 5, 9, 17, 33, 65, 129, 257, 401, 545]
-    assert (rounds.resting(), rounds.resting("other")) == ({CRASHING, ALIKE}, set())
+    assert (rounds.backed_off(), rounds.backed_off("other")) == ({CRASHING, ALIKE}, set())
 
 
 @pytest.mark.parametrize("between", [{"outcome": "pass"}, {"stack": "two"}])
@@ -65,10 +65,10 @@ def test_a_rest_ends_with_its_condition_or_its_stack():
     cleared, upgraded = Rounds(), Rounds()
     for _ in range(5):
         cleared.run(), upgraded.run()
-    assert cleared.resting()
-    cleared.ledger.conditions.clear()
+    assert cleared.backed_off()
+    cleared.state.conditions.clear()
     upgraded.run(stack="two")
-    assert cleared.resting() == upgraded.resting() == set()
+    assert cleared.backed_off() == upgraded.backed_off() == set()
 
 
 def numbered(up=True):

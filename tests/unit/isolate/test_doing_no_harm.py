@@ -18,7 +18,7 @@ from gpuwatchd.model.results import Mismatch
 from gpuwatchd.probing.messages import Finished
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import Death, WorkerRun
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 
 KEY = "cross_entropy/vocab16-fp32"
 SOFTWARE = Software(executable="python", python="3.12.3", torch="2.6.0", vendor="amd")
@@ -42,14 +42,14 @@ class Bench:
         return self
 
     def fail(self, cause, card):
-        with self.engine.store.changing() as ledger:
-            book = Book(ledger, time.time() - 60, self.engine.host.sample.boot_id)
+        with self.engine.store.changing() as state:
+            transaction = Transaction(state, time.time() - 60, self.engine.host.sample.boot_id)
             found = finding(cause, gpu=card.id, environment="lab", subject="cross_entropy")
-            book.hold(found, "probe", cases=(KEY,))
+            transaction.raise_condition(found, "probe", cases=(KEY,))
 
     def forget(self):
-        with self.engine.store.changing() as ledger:
-            ledger.conditions.clear()
+        with self.engine.store.changing() as state:
+            state.conditions.clear()
 
     def unattended(self):
         self.ran.clear()
@@ -68,18 +68,18 @@ class Bench:
         return isolate_on_request(self.engine, request, RoundPlan()).isolation
 
     def conditions(self):
-        with self.engine.store.reading() as ledger:
+        with self.engine.store.reading() as state:
             return {
-                (each.gpu, each.cause): each for each in ledger.conditions.values() if each.source == "probe"
+                (each.gpu, each.cause): each for each in state.conditions.values() if each.source == "probe"
             }
 
-    def _run_worker(self, environment, task, settings, turn, *, gpu, cases, **_):
+    def _run_worker(self, environment, task, settings, lease, *, gpu, cases, **_):
         self.ran.append((gpu.id, cases[0], environment.variables))
         ending, key = self.behave(gpu, cases[0]), cases[0].key
         run = WorkerRun(software=SOFTWARE, last_case=key)
         if ending == "job":
             self.one.start_job(4242)
-            while not (reason := turn.interruption()):
+            while not (reason := lease.interruption()):
                 time.sleep(0.05)
             run.interruption = reason
         elif ending == "slow import":
@@ -111,8 +111,8 @@ def test_a_failure_is_isolated_once_and_a_crash_on_one_gpu_drains_nothing(bench)
     assert condition.isolation.startswith("It follows this GPU")
     assert next(variables for gpu, _, variables in bench.ran if gpu == "cpu")["HIP_VISIBLE_DEVICES"] == "-1"
     assert (bench.unattended(), bench.ran) == (False, [])
-    with bench.engine.store.reading() as ledger:
-        assert (ledger.tallies, ledger.probes) == ({}, {})
+    with bench.engine.store.reading() as state:
+        assert (state.tallies, state.probes) == ({}, {})
 
 
 @pytest.mark.parametrize("reason", ["switched off", "too fresh", "silenced", "linked"])
@@ -129,7 +129,7 @@ def test_unattended_it_holds_back(bench, reason):
     assert (bench.open().unattended(), bench.ran) == (False, [])
 
 
-def test_a_busy_witness_is_passed_over(bench):
+def test_a_busy_control_is_passed_over(bench):
     bench.other.start_job(4242)
     assert bench.open().unattended()
     assert bench.other.id not in {gpu for gpu, _, _ in bench.ran}

@@ -13,10 +13,10 @@ from tests.support.scripted_trials import (
     A,
     B,
     case_named,
+    context,
     fused_above,
     gather,
     isolate,
-    scene,
     when,
 )
 
@@ -29,7 +29,7 @@ def summaries(found):
 
 @pytest.mark.parametrize("last_good", [*range(1, 2050, 97), 2, 1023, 1024, 2047, 2048, 2049])
 def test_the_boundary_is_exact_wherever_it_lies(last_good):
-    found = isolate(scene(), fused_above(last_good), trials=60)
+    found = isolate(context(), fused_above(last_good), trials=60)
     boundary = found.boundaries[0]
     assert (boundary.largest_passing, boundary.smallest_failing, boundary.exact) == (
         last_good,
@@ -46,7 +46,7 @@ def test_a_model_on_a_large_machine_fits_the_default_budget():
         B,
         *(type(A)(id=f"0000:{n}0:00.0", vendor="amd", name="MI210", arch="gfx90a") for n in range(6)),
     )
-    start = scene(gpus, (LAB, OLD), case_named("encoder/default-many_short-fp32"))
+    start = context(gpus, (LAB, OLD), case_named("encoder/default-many_short-fp32"))
     found = isolate(start, fused_above(1024))
     assert (found.blame, found.operator) == ("stack", "aten.bmm(fp32[8, 4])")
     assert len(found.trials) <= 60
@@ -54,19 +54,19 @@ def test_a_model_on_a_large_machine_fits_the_default_budget():
 
 
 def test_length_is_bisected_at_the_smallest_batch():
-    found = isolate(scene(case=ENCODER), when(lambda s: s.case.shape["tokens"] > 128))
+    found = isolate(context(case=ENCODER), when(lambda s: s.case.shape["tokens"] > 128))
     assert (found.smallest_failing["batch"], found.smallest_failing["tokens"]) == (1, 129)
     assert summaries(found) == ["keep tokens at 128 (seen with batch 1)"]
 
 
 def test_a_model_is_never_tried_with_a_single_token():
-    found = isolate(scene(case=ENCODER), when(lambda _: True))
+    found = isolate(context(case=ENCODER), when(lambda _: True))
     assert min(trial.parameters["tokens"] for trial in found.trials) == found.smallest_failing["tokens"] == 2
 
 
 @pytest.mark.parametrize("below", ["skip", "oom"])
 def test_a_size_that_gave_no_evidence_is_no_boundary(below):
-    found = isolate(scene((CPU,)), lambda s: "abort" if s.case.shape["batch"] > 100 else below)
+    found = isolate(context((CPU,)), lambda s: "abort" if s.case.shape["batch"] > 100 else below)
     boundary = found.boundaries[0]
     assert (boundary.smallest_failing, boundary.largest_passing, boundary.exact) == (101, None, False)
     assert found.workarounds == ()
@@ -84,7 +84,7 @@ def test_a_size_that_only_sometimes_passes_is_no_boundary():
             else "pass"
         )
 
-    found = isolate(scene((CPU,)), behave)
+    found = isolate(context((CPU,)), behave)
     assert (found.smallest_failing["batch"], found.boundaries[0].exact, found.rate.trials >= 10) == (
         1000,
         False,
@@ -111,7 +111,7 @@ def test_a_size_that_only_sometimes_passes_is_no_boundary():
     ],
 )
 def test_each_change_that_passes_is_a_line_to_paste(avoids, summary, line):
-    found = isolate(scene((A, B), (LAB, OLD), ENCODER), when(lambda s: not avoids(s)))
+    found = isolate(context((A, B), (LAB, OLD), ENCODER), when(lambda s: not avoids(s)))
     assert summaries(found) == [summary]
     text = "\n".join(found.workarounds[0].lines)
     assert line in text
@@ -121,12 +121,12 @@ def test_each_change_that_passes_is_a_line_to_paste(avoids, summary, line):
 
 
 def test_a_declined_backend_is_no_workaround():
-    found = isolate(scene((CPU,)), lambda s: "skip" if s.case.backend != "default" else "abort")
+    found = isolate(context((CPU,)), lambda s: "skip" if s.case.backend != "default" else "abort")
     assert found.workarounds == ()
 
 
 def test_each_trial_changes_one_thing():
-    start = scene((A, B), (LAB, OLD), ENCODER)
+    start = context((A, B), (LAB, OLD), ENCODER)
     evidence = gather(start, when(lambda s: s.case.shape["batch"] > 3))
     original = {"gpu": A, "environment": LAB, **parameters_of(ENCODER)}
     for step in (each.step for each in evidence.observations):
@@ -160,7 +160,7 @@ def test_each_trial_changes_one_thing():
 def test_every_case_of_every_probe_can_be_isolated():
     cases = [case for probe in FULL_PROBES for case in cases_of(probe, small=False)]
     for case in [*cases, site_case("own", script="/srv/own.py"), site_case("own", model="org/name")]:
-        found = isolate(scene((A, B), (LAB, OLD), case), when(lambda s: True), trials=60)
+        found = isolate(context((A, B), (LAB, OLD), case), when(lambda s: True), trials=60)
         assert (found.blame, found.smallest_failing["batch"]) == ("stack", 1), case.key
         factors = {trial.factor for trial in found.trials}
         assert {"again", "gpu", "environment"} <= factors

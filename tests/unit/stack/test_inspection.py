@@ -152,7 +152,7 @@ def test_a_containers_own_shared_memory_and_caches_are_measured(tmp_path):
 def test_a_containers_own_device_files_are_compared_with_the_hosts(tmp_path):
     root = Sysroot(tmp_path / "root")
     root.add_amd_card()
-    withheld = root.add_amd_card()
+    suspended = root.add_amd_card()
     devices = tmp_path / "dev"
     for name in ("kfd", "dri/renderD128", "null", "urandom"):
         put(devices / name, "")
@@ -161,7 +161,7 @@ def test_a_containers_own_device_files_are_compared_with_the_hosts(tmp_path):
     )
     variables = gpu_build(tmp_path / "build", hip=HIP, devices=1)
     found = only(check_environment(root.path, sample_of(root), variables, argv=argv), "no_visible_device")
-    assert (found.gpu, found.summary) == (withheld.id, "The environment was not given /dev/dri/renderD129")
+    assert (found.gpu, found.summary) == (suspended.id, "The environment was not given /dev/dri/renderD129")
 
 
 @needs_root

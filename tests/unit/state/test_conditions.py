@@ -6,9 +6,9 @@ from gpuwatchd.config.settings import Settings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.model.host import HostSample
-from gpuwatchd.model.state import Ledger
+from gpuwatchd.model.state import State
 from gpuwatchd.state.conditions.clearing import clear_conditions
-from gpuwatchd.state.conditions.transaction import Book
+from gpuwatchd.state.conditions.transaction import Transaction
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
 HANG = finding("gpu_hang", gpu=A)
@@ -16,12 +16,12 @@ ECC = finding("ecc_uncorrectable", gpu=A)
 QUIET_SECONDS = Settings().logs.quiet_period
 
 
-class State:
+class Timeline:
     def __init__(self):
-        self.ledger = Ledger()
+        self.state = State()
 
     def at(self, now, boot="first"):
-        return Book(self.ledger, now, boot)
+        return Transaction(self.state, now, boot)
 
     def pass_time(self, now, boot="first"):
         """Record a sample without GPUs, so that no reading decides anything."""
@@ -32,7 +32,7 @@ class State:
 
     @property
     def conditions(self):
-        return list(self.ledger.conditions.values())
+        return list(self.state.conditions.values())
 
     @property
     def only(self):
@@ -41,23 +41,23 @@ class State:
 
     @property
     def history(self):
-        return [(event.time, event.kind) for event in self.ledger.new_events]
+        return [(event.time, event.kind) for event in self.state.new_events]
 
     @property
     def failures(self):
-        return sum(tally.value for tally in self.ledger.tallies.values() if tally.metric == "failures")
+        return sum(counter.value for counter in self.state.tallies.values() if counter.metric == "failures")
 
 
 @pytest.fixture
-def state():
-    return State()
+def timeline():
+    return Timeline()
 
 
-def test_a_renewed_condition_keeps_its_start_and_takes_the_new_summary(state):
-    assert state.at(10).hold(HANG, "probe") is True
-    assert state.at(20).hold(finding("gpu_hang", gpu=A, summary="again"), "probe") is False
-    assert (state.only.since, state.only.last_seen, state.only.summary) == (10, 20, "again")
-    assert (state.only.cleared_by, state.history) == (("probe",), [(10, "raised")])
+def test_a_renewed_condition_keeps_its_start_and_takes_the_new_summary(timeline):
+    assert timeline.at(10).raise_condition(HANG, "probe") is True
+    assert timeline.at(20).raise_condition(finding("gpu_hang", gpu=A, summary="again"), "probe") is False
+    assert (timeline.only.since, timeline.only.last_seen, timeline.only.summary) == (10, 20, "again")
+    assert (timeline.only.cleared_by, timeline.history) == (("probe",), [(10, "raised")])
 
 
 @pytest.mark.parametrize(
@@ -71,19 +71,23 @@ def test_a_renewed_condition_keeps_its_start_and_takes_the_new_summary(state):
     ],
     ids=["gpu", "environment", "subject", "cause", "source"],
 )
-def test_what_makes_a_separate_condition(state, found, source):
-    state.at(10).hold(HANG, "probe")
-    assert state.at(20).hold(found, source) is True
-    assert [each.since for each in state.conditions] == [10, 20]
+def test_what_makes_a_separate_condition(timeline, found, source):
+    timeline.at(10).raise_condition(HANG, "probe")
+    assert timeline.at(20).raise_condition(found, source) is True
+    assert [each.since for each in timeline.conditions] == [10, 20]
 
 
 @pytest.mark.parametrize("change", [{"severity": "critical"}, {"severity": "notice"}, {"blame": "hardware"}])
-def test_a_change_of_severity_or_blame_is_an_event_of_the_same_condition(state, change):
+def test_a_change_of_severity_or_blame_is_an_event_of_the_same_condition(timeline, change):
     changed = finding("gpu_hang", gpu=A, **change)
     for now, found in ((10, HANG), (20, changed), (30, changed)):
-        state.at(now).hold(found, "probe")
-    assert (state.only.since, state.only.blame, state.only.severity) == (10, changed.blame, changed.severity)
-    assert state.history == [(10, "raised"), (20, "raised")]
+        timeline.at(now).raise_condition(found, "probe")
+    assert (timeline.only.since, timeline.only.blame, timeline.only.severity) == (
+        10,
+        changed.blame,
+        changed.severity,
+    )
+    assert timeline.history == [(10, "raised"), (20, "raised")]
 
 
 @pytest.mark.parametrize(
@@ -94,25 +98,25 @@ def test_a_change_of_severity_or_blame_is_an_event_of_the_same_condition(state, 
         ({"stack": "old", "isolation": "bf16"}, "bf16"),
     ],
 )
-def test_the_result_of_isolate_lasts_as_long_as_its_stack(state, details, isolation):
-    state.at(10).hold(HANG, "probe", stack="old", isolation="the mask")
-    state.at(20).hold(HANG, "probe", **details)
-    assert state.only.isolation == isolation
+def test_the_result_of_isolate_lasts_as_long_as_its_stack(timeline, details, isolation):
+    timeline.at(10).raise_condition(HANG, "probe", stack="old", isolation="the mask")
+    timeline.at(20).raise_condition(HANG, "probe", **details)
+    assert timeline.only.isolation == isolation
 
 
-def test_an_overdue_recovery_escalates_once(state):
-    state.at(10).hold(HANG, "kernel", escalates_at=40, cleared_by=("operator",))
+def test_an_overdue_recovery_escalates_once(timeline):
+    timeline.at(10).raise_condition(HANG, "kernel", escalates_at=40, cleared_by=("operator",))
     for now in (39, 40, 50):
-        state.pass_time(now)
-    assert (state.only.severity, state.only.since, state.only.escalates_at) == ("critical", 10, None)
-    assert (state.only.cleared_by, state.history) == (("operator",), [(10, "raised"), (40, "raised")])
+        timeline.pass_time(now)
+    assert (timeline.only.severity, timeline.only.since, timeline.only.escalates_at) == ("critical", 10, None)
+    assert (timeline.only.cleared_by, timeline.history) == (("operator",), [(10, "raised"), (40, "raised")])
 
 
-def test_a_renewal_without_a_deadline_cancels_the_escalation(state):
-    state.at(10).hold(HANG, "kernel", escalates_at=40)
-    state.at(20).hold(HANG, "kernel")
-    state.pass_time(50)
-    assert state.only.severity == "warning"
+def test_a_renewal_without_a_deadline_cancels_the_escalation(timeline):
+    timeline.at(10).raise_condition(HANG, "kernel", escalates_at=40)
+    timeline.at(20).raise_condition(HANG, "kernel")
+    timeline.pass_time(50)
+    assert timeline.only.severity == "warning"
 
 
 @pytest.mark.parametrize(
@@ -125,34 +129,34 @@ def test_a_renewal_without_a_deadline_cancels_the_escalation(state):
     ],
     ids=["expiry", "expiry before escalation", "quiet", "reboot"],
 )
-def test_time_or_a_reboot_ends_a_condition(state, details, last_moment, end, reason):
-    state.at(0).hold(HANG, "kernel", **details)
-    state.pass_time(*last_moment)
-    assert state.only.severity == "warning"
-    state.pass_time(*end)
-    assert (state.conditions, state.history) == ([], [(0, "raised"), (end[0], "cleared")])
-    assert state.ledger.new_events[-1].reason == reason
+def test_time_or_a_reboot_ends_a_condition(timeline, details, last_moment, end, reason):
+    timeline.at(0).raise_condition(HANG, "kernel", **details)
+    timeline.pass_time(*last_moment)
+    assert timeline.only.severity == "warning"
+    timeline.pass_time(*end)
+    assert (timeline.conditions, timeline.history) == ([], [(0, "raised"), (end[0], "cleared")])
+    assert timeline.state.new_events[-1].reason == reason
 
 
-def test_the_quiet_period_starts_at_the_latest_occurrence(state):
+def test_the_quiet_period_starts_at_the_latest_occurrence(timeline):
     for now in (0, 100):
-        state.at(now).hold(HANG, "kernel", cleared_by=("quiet",))
-    state.pass_time(QUIET_SECONDS + 100)
-    assert state.only.since == 0
-    state.pass_time(QUIET_SECONDS + 101)
-    assert state.conditions == []
+        timeline.at(now).raise_condition(HANG, "kernel", cleared_by=("quiet",))
+    timeline.pass_time(QUIET_SECONDS + 100)
+    assert timeline.only.since == 0
+    timeline.pass_time(QUIET_SECONDS + 101)
+    assert timeline.conditions == []
 
 
 @pytest.mark.parametrize(
     ("before", "after"),
     [("operator",) * 2, ("probe",) * 2, ("stack_change",) * 2, ("reset_then_probe", "probe")],
 )
-def test_other_conditions_outlast_time_and_reboots(state, before, after):
-    state.at(0).hold(ECC, "probe", cleared_by=(before,))
-    state.pass_time(10**7)
-    assert state.only.cleared_by == (before,)
-    state.pass_time(10**7, "second")
-    assert (state.only.cleared_by, state.history) == ((after,), [(0, "raised")])
+def test_other_conditions_outlast_time_and_reboots(timeline, before, after):
+    timeline.at(0).raise_condition(ECC, "probe", cleared_by=(before,))
+    timeline.pass_time(10**7)
+    assert timeline.only.cleared_by == (before,)
+    timeline.pass_time(10**7, "second")
+    assert (timeline.only.cleared_by, timeline.history) == ((after,), [(0, "raised")])
 
 
 @pytest.mark.parametrize(
@@ -166,22 +170,22 @@ def test_other_conditions_outlast_time_and_reboots(state, before, after):
         ("ecc_uncorrectable", "telemetry", [("probe",)]),
     ],
 )
-def test_a_good_reading_clears_a_condition_unless_it_needs_a_probe(state, cause, source, left):
-    state.read(10, source, finding(cause, gpu=A))
-    raised = state.only
-    state.read(20, source, assessed=False)
-    state.read(30, "baseline")
-    assert state.only == raised
-    state.read(40, source)
-    assert [each.cleared_by for each in state.conditions] == left
+def test_a_good_reading_clears_a_condition_unless_it_needs_a_probe(timeline, cause, source, left):
+    timeline.read(10, source, finding(cause, gpu=A))
+    raised = timeline.only
+    timeline.read(20, source, assessed=False)
+    timeline.read(30, "baseline")
+    assert timeline.only == raised
+    timeline.read(40, source)
+    assert [each.cleared_by for each in timeline.conditions] == left
 
 
-def test_a_reset_counter_counts_as_a_reset_for_every_source_on_that_gpu(state):
+def test_a_reset_counter_counts_as_a_reset_for_every_source_on_that_gpu(timeline):
     for gpu in (A, B):
-        state.at(10).hold(finding("ecc_uncorrectable", gpu=gpu), "kernel")
-    state.read(10, "telemetry", ECC)
-    state.read(20, "telemetry")
-    assert {(each.gpu, each.source): each.cleared_by for each in state.conditions} == {
+        timeline.at(10).raise_condition(finding("ecc_uncorrectable", gpu=gpu), "kernel")
+    timeline.read(10, "telemetry", ECC)
+    timeline.read(20, "telemetry")
+    assert {(each.gpu, each.source): each.cleared_by for each in timeline.conditions} == {
         (A, "kernel"): ("probe",),
         (A, "telemetry"): ("probe",),
         (B, "kernel"): ("reset_then_probe",),
@@ -189,12 +193,12 @@ def test_a_reset_counter_counts_as_a_reset_for_every_source_on_that_gpu(state):
 
 
 @pytest.mark.parametrize(("severity", "failures"), [("warning", 2), ("notice", 0)])
-def test_a_bad_reading_is_counted_once_each_time_it_starts(state, severity, failures):
+def test_a_bad_reading_is_counted_once_each_time_it_starts(timeline, severity, failures):
     hot = finding("thermal_power", gpu=A, severity=severity)
     for now, findings in enumerate(([hot], [hot], [], [hot])):
-        state.read(now, "telemetry", *findings)
-    assert (state.failures, state.only.since) == (failures, 3)
-    assert state.history == [(0, "raised"), (2, "cleared"), (3, "raised")]
+        timeline.read(now, "telemetry", *findings)
+    assert (timeline.failures, timeline.only.since) == (failures, 3)
+    assert timeline.history == [(0, "raised"), (2, "cleared"), (3, "raised")]
 
 
 @pytest.mark.parametrize(
@@ -211,18 +215,24 @@ def test_a_bad_reading_is_counted_once_each_time_it_starts(state, severity, fail
     ],
     ids=["same", "other source", "same boot", "gpu", "environment", "cause", "now a notice", "then a notice"],
 )
-def test_a_cleared_fault_that_returns_after_a_reboot_is_a_repeat(state, first, again, source, boot, repeat):
-    state.at(10).hold(first, "probe")
-    state.at(20).clear(state.only, "a passing probe")
-    state.at(30, boot).hold(again, source)
-    assert (state.only.since, state.only.repeat, state.ledger.new_events[-1].repeat) == (30, repeat, repeat)
+def test_a_cleared_fault_that_returns_after_a_reboot_is_a_repeat(
+    timeline, first, again, source, boot, repeat
+):
+    timeline.at(10).raise_condition(first, "probe")
+    timeline.at(20).clear(timeline.only, "a passing probe")
+    timeline.at(30, boot).raise_condition(again, source)
+    assert (timeline.only.since, timeline.only.repeat, timeline.state.new_events[-1].repeat) == (
+        30,
+        repeat,
+        repeat,
+    )
 
 
-def test_a_fault_that_outlasts_a_reboot_is_announced_as_a_repeat_once(state):
+def test_a_fault_that_outlasts_a_reboot_is_announced_as_a_repeat_once(timeline):
     for now, boot in ((10, "first"), (20, "second"), (30, "second")):
-        state.at(now, boot).hold(HANG, "probe")
-    assert [(event.time, event.repeat) for event in state.ledger.new_events] == [(10, False), (20, True)]
-    assert (state.only.since, state.only.repeat) == (10, True)
+        timeline.at(now, boot).raise_condition(HANG, "probe")
+    assert [(event.time, event.repeat) for event in timeline.state.new_events] == [(10, False), (20, True)]
+    assert (timeline.only.since, timeline.only.repeat) == (10, True)
 
 
 @pytest.mark.parametrize(
@@ -234,12 +244,12 @@ def test_a_fault_that_outlasts_a_reboot_is_announced_as_a_repeat_once(state):
         ([A], ["gpu_hang"], {(A, "crashed"), (B, "gpu_hang"), (None, "disk_full")}),
     ],
 )
-def test_an_operator_clears_what_matches_and_is_named_in_the_history(state, gpus, causes, left):
+def test_an_operator_clears_what_matches_and_is_named_in_the_history(timeline, gpus, causes, left):
     raised = {(A, "gpu_hang"), (A, "crashed"), (B, "gpu_hang"), (None, "disk_full")}
     for gpu, cause in raised:
-        state.at(10).hold(finding(cause, gpu=gpu), "probe")
-    clear_conditions(state.at(20), gpus, causes, by="ada", reason="reseated")
-    assert {(each.gpu, each.cause) for each in state.conditions} == left
+        timeline.at(10).raise_condition(finding(cause, gpu=gpu), "probe")
+    clear_conditions(timeline.at(20), gpus, causes, by="ada", reason="reseated")
+    assert {(each.gpu, each.cause) for each in timeline.conditions} == left
     assert {
-        (e.gpu, e.cause, e.time, e.by, e.reason) for e in state.ledger.new_events if e.kind == "cleared"
+        (e.gpu, e.cause, e.time, e.by, e.reason) for e in timeline.state.new_events if e.kind == "cleared"
     } == {(gpu, cause, 20, "ada", "reseated") for gpu, cause in raised - left}

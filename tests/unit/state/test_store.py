@@ -22,13 +22,13 @@ def open_store(tmp_path):
 
 
 def count(store, cause="a"):
-    with store.changing() as ledger:
-        ledger.count("failures", cause=cause)
+    with store.changing() as state:
+        state.count("failures", cause=cause)
 
 
 def counts(store):
-    with store.reading() as ledger:
-        return {tally.labels["cause"]: tally.value for tally in ledger.tallies.values()}
+    with store.reading() as state:
+        return {tally.labels["cause"]: tally.value for tally in state.tallies.values()}
 
 
 def test_two_processes_lose_none_of_each_others_changes(open_store):
@@ -40,9 +40,9 @@ def test_two_processes_lose_none_of_each_others_changes(open_store):
 
 def test_a_transaction_that_raises_changes_nothing(open_store):
     store = open_store()
-    with contextlib.suppress(KeyError), store.changing() as ledger:
-        ledger.count("failures", cause="b")
-        ledger.new_events.append(Event(time=time.time(), kind="paused"))
+    with contextlib.suppress(KeyError), store.changing() as state:
+        state.count("failures", cause="b")
+        state.new_events.append(Event(time=time.time(), kind="paused"))
         raise KeyError
     count(store)
     assert (counts(open_store()), store.events(EventFilter())) == ({"a": 1}, [])
@@ -63,11 +63,11 @@ def test_a_failed_write_is_kept_and_stored_later(open_store, tmp_path):
 
 def test_history_is_bounded_and_job_logs_cannot_push_out_a_fault(open_store, tmp_path):
     store, now = open_store(max_size_mib=1, max_age=Duration(3600)), time.time()
-    with store.changing() as ledger:
-        ledger.new_events += [Event(time=now - age, kind="raised", cause=f"{age}s old") for age in (4000, 60)]
+    with store.changing() as state:
+        state.new_events += [Event(time=now - age, kind="raised", cause=f"{age}s old") for age in (4000, 60)]
     for _ in range(30):
-        with store.changing() as ledger:
-            ledger.new_events += [Event(time=now, kind="failure", source="job", reason="x" * 2000)] * 50
+        with store.changing() as state:
+            state.new_events += [Event(time=now, kind="failure", source="job", reason="x" * 2000)] * 50
     events = store.events(EventFilter(limit=10_000))
     assert [event.cause for event in events if event.source != "job"] == ["60s old"]
     assert 100 < len(events) < 512
@@ -79,13 +79,13 @@ def test_a_version_1_database_opens_whole(open_store, tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "state.db")) as connection:
         connection.executescript(Path(__file__).with_name("state-version-1.sql").read_text())
     store = open_store()
-    with store.reading() as ledger:
-        assert {(each.cause, each.severity) for each in ledger.conditions.values()} >= {
+    with store.reading() as state:
+        assert {(each.cause, each.severity) for each in state.conditions.values()} >= {
             ("silent_corruption", "critical")
         }
-        assert [hold.reason for hold in ledger.holds.values()] == ["fan"]
-        assert {record.outcome for record in ledger.probes.values()} == {"pass", "wrong_result"}
-        assert (len(ledger.gpus), len(ledger.environments)) == (2, 1)
+        assert [hold.reason for hold in state.holds.values()] == ["fan"]
+        assert {record.outcome for record in state.probes.values()} == {"pass", "wrong_result"}
+        assert (len(state.gpus), len(state.environments)) == (2, 1)
     assert {event.kind for event in store.events(EventFilter())} == {"raised", "failure", "cleared", "paused"}
 
 
@@ -101,6 +101,6 @@ def test_reading_the_history_before_the_first_write_is_no_damage(tmp_path, left_
     if left_behind:
         (tmp_path / "state.db").touch()
     assert store.events(EventFilter()) == []
-    with store.changing() as ledger:
-        assert not ledger.conditions
+    with store.changing() as state:
+        assert not state.conditions
     assert (store.error, list(tmp_path.glob("*damaged*"))) == (None, [])

@@ -19,7 +19,7 @@ def test_a_measurement_that_is_always_due_gets_rarer(lab, monkeypatch, finishes,
     lab.save()
     engine = SimpleNamespace(
         configuration=load_configuration(Overrides(config=str(lab.config))),
-        turns=SimpleNamespace(is_free=lambda _: True),
+        leases=SimpleNamespace(is_free=lambda _: True),
         host=SimpleNamespace(probeable=lambda: [CPU]),
     )
     now = 0

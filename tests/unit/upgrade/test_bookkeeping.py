@@ -5,9 +5,9 @@ import pytest
 from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.state import Ledger
-from gpuwatchd.state.conditions.transaction import Book
-from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, Sighting, note_change
+from gpuwatchd.model.state import State
+from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from tests.support.upgrade import GPU, card, found, result, run, slowed, snapshot, timing
 
@@ -17,14 +17,14 @@ HOST = {"kernel": "6.8"}
 
 class History:
     def __init__(self, folder):
-        self._book, self._files = Book(Ledger(), 0, None), BaselineFiles(folder)
+        self._transaction, self._files = Transaction(State(), 0, None), BaselineFiles(folder)
         self._keeper = Bookkeeper(
-            self._book, self._files, UpgradeSettings(), (*QUICK, "encoder", "multi_gpu"), 1
+            self._transaction, self._files, UpgradeSettings(), (*QUICK, "encoder", "multi_gpu"), 1
         )
 
     @property
     def baseline(self):
-        return self._book.ledger.baselines.get(baseline_key(GPU, "lab"))
+        return self._transaction.state.baselines.get(baseline_key(GPU, "lab"))
 
     def measure(self, *results, more=(), **fields):
         """Return the verdict, and whether this measurement is now the baseline."""
@@ -37,7 +37,7 @@ class History:
         return self.baseline.comparison and self.baseline.comparison.verdict, self.baseline.file == new.file
 
     def upgrade(self):
-        note_change(self._book, self.baseline, Sighting(HOST, {}, {"torch": "2.7.0"}, None))
+        note_change(self._transaction, self.baseline, SeenStack(HOST, {}, {"torch": "2.7.0"}, None))
 
 
 @pytest.fixture
@@ -97,7 +97,7 @@ def test_a_finding_that_came_or_went_before_the_upgrade_is_not_its_doing(
 
 def test_a_missing_reading_is_no_change_and_is_watched_once_it_has_been_seen(history):
     def is_change(host, gpu):
-        return Sighting(HOST | host, gpu, None, None).differs_from(history.baseline)
+        return SeenStack(HOST | host, gpu, None, None).differs_from(history.baseline)
 
     history.measure()
     assert not is_change({"cuda_driver": "12.4"}, {"firmware.gsp": "1"})

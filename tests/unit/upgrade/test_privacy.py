@@ -10,7 +10,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.probing.pinning import visibility_variables
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.documents import encode_snapshot
-from gpuwatchd.upgrade.snapshot_store import Shelf
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore
 from gpuwatchd.upgrade.stacks import environment_stack
 from tests.support.upgrade import snapshot
 
@@ -40,7 +40,7 @@ def test_a_command_is_recorded_without_its_secrets(words):
 
 def test_a_pipe_in_the_state_folder_is_not_waited_for(tmp_path):
     for folder, read in (
-        ("snapshots", Shelf(tmp_path).read),
+        ("snapshots", SnapshotStore(tmp_path).read),
         ("baselines", BaselineFiles(tmp_path).comparison),
     ):
         (tmp_path / folder).mkdir()
@@ -57,12 +57,12 @@ def test_root_follows_no_link_in_the_services_folder(tmp_path, linked):
     (private / "snapshots/a.json").write_bytes(encode_snapshot(snapshot()))
     (state / linked).parent.mkdir(parents=True)
     (state / linked).symlink_to(private / linked)
-    shelf = Shelf(state)
-    assert shelf.read("a") == snapshot()
+    snapshot_store = SnapshotStore(state)
+    assert snapshot_store.read("a") == snapshot()
     os.chown(state, _NOBODY, _NOBODY)
     with pytest.raises(UsageError, match="cannot read"):
-        shelf.read("a")
-    assert not shelf.is_own("a")
+        snapshot_store.read("a")
+    assert not snapshot_store.is_own("a")
 
 
 def test_only_variables_that_decide_a_gpus_work_are_recorded(monkeypatch):

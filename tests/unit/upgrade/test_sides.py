@@ -5,18 +5,18 @@ import pytest
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.upgrade.sides import earlier_environments, environments_as_taken, plan_fresh_run, stored_pair
-from gpuwatchd.upgrade.snapshot_store import Shelf
+from gpuwatchd.upgrade.snapshot_store import SnapshotStore
 from tests.support.upgrade import GPU, card, run, snapshot, timing
 
 SECOND, THIRD = "0000:02:00.0", "0000:03:00.0"
 
 
-def shelf_of(folder, **snapshots):
-    shelf = Shelf(folder)
+def snapshot_store_of(folder, **snapshots):
+    snapshot_store = SnapshotStore(folder)
     for name, fields in snapshots.items():
-        shelf.make_room(name, replace=False)
-        shelf.store(snapshot(*fields.pop("runs"), name=name, **fields), replace=False)
-    return shelf
+        snapshot_store.make_room(name, replace=False)
+        snapshot_store.store(snapshot(*fields.pop("runs"), name=name, **fields), replace=False)
+    return snapshot_store
 
 
 def gpu(address, bought_as=None):
@@ -34,26 +34,28 @@ def ids(gpus):
 )
 def test_one_environment_is_for_both_sides_and_two_are_one_for_each(tmp_path, names, kept):
     runs = (run(environment="a"), run(environment="b"))
-    shelf = shelf_of(tmp_path, old={"runs": runs}, new={"runs": runs})
-    pair = stored_pair(shelf, "old", "new", environments=names)
+    snapshot_store = snapshot_store_of(tmp_path, old={"runs": runs}, new={"runs": runs})
+    pair = stored_pair(snapshot_store, "old", "new", environments=names)
     assert [[each.environment for each in side.runs] for side in pair] == kept
 
 
 def test_what_is_named_must_be_in_both_snapshots(tmp_path):
-    shelf = shelf_of(tmp_path, old={"runs": ()}, new={"runs": (), "probes": ("cross_entropy",)})
-    before, after = stored_pair(shelf, "old", "new", probes=["cross_entropy"])
+    snapshot_store = snapshot_store_of(
+        tmp_path, old={"runs": ()}, new={"runs": (), "probes": ("cross_entropy",)}
+    )
+    before, after = stored_pair(snapshot_store, "old", "new", probes=["cross_entropy"])
     assert before.probes == after.probes == ("cross_entropy",)
     with pytest.raises(UsageError, match="new has no probe 'gemm'; use one of: cross_entropy"):
-        stored_pair(shelf, "old", "new", probes=["gemm"])
+        stored_pair(snapshot_store, "old", "new", probes=["gemm"])
     with pytest.raises(UsageError, match="old has no environment 'other'; use one of: lab"):
-        stored_pair(shelf, "old", "new", environments=["other"])
+        stored_pair(snapshot_store, "old", "new", environments=["other"])
 
 
 def test_a_named_gpu_is_followed_to_its_new_slot(tmp_path):
     runs = (run(), run(gpu=SECOND))
     swapped = (card(GPU, uuid=f"GPU-{SECOND}"), card(SECOND, uuid=f"GPU-{GPU}"))
-    shelf = shelf_of(tmp_path, old={"runs": runs}, new={"runs": runs, "gpus": swapped})
-    before, after = stored_pair(shelf, "old", "new", gpu_names=[GPU])
+    snapshot_store = snapshot_store_of(tmp_path, old={"runs": runs}, new={"runs": runs, "gpus": swapped})
+    before, after = stored_pair(snapshot_store, "old", "new", gpu_names=[GPU])
     assert (ids(before.gpus), ids(after.gpus)) == ([GPU], [SECOND])
 
 
@@ -93,5 +95,5 @@ def test_earlier_timings_follow_a_moved_card_and_a_renamed_environment():
     fresh = plan_fresh_run(
         snapshot(run(timed)), "node1", [gpu(SECOND, GPU), gpu(GPU, THIRD)], None, {"new": "lab"}
     )
-    assert fresh.precedent(SECOND, "new") == (timed,)
-    assert fresh.precedent(GPU, "new") == fresh.precedent(SECOND, "other") == ()
+    assert fresh.earlier_timings(SECOND, "new") == (timed,)
+    assert fresh.earlier_timings(GPU, "new") == fresh.earlier_timings(SECOND, "other") == ()
