@@ -1,1 +1,1 @@
-"""The schedule, the metrics and the HTTP server."""
+"""The long-running process: its schedule, working threads, reloads, log and link to systemd."""

@@ -11,14 +11,16 @@ from gpuwatchd.config.cron import Cron
 
 
 class CrontabTrigger(BaseTrigger):
-    """Fires once for each matching local time.
+    """An APScheduler trigger that fires once for each local time that matches a cron expression.
 
-    A time that daylight saving repeats counts the first time. One that it skips comes that much later.
+    A time that daylight saving repeats fires only the first time. One that it skips fires later by the length
+    of the gap, so 02:30 becomes 03:30.
     """
 
     def __init__(self, cron: Cron, zone: tzinfo | None) -> None:
         self._zone = zone
-        # These match local times that are labelled UTC. Given the zone, they fire twice in a repeated hour.
+        # These match local times labelled as UTC. Given the real zone, they would fire twice in a repeated
+        # hour.
         self._local_times = OrTrigger(
             [
                 CronTrigger(
@@ -33,7 +35,7 @@ class CrontabTrigger(BaseTrigger):
                 for days in cron.days
             ]
         )
-        # Every stored record is asked about again and again, with the state locked.
+        # Cached, because it is called for every stored record again and again, with the state locked.
         self.next_after = lru_cache(maxsize=1024)(self._next_after)
 
     def get_next_fire_time(self, previous_fire_time: datetime | None, now: datetime) -> datetime:

@@ -19,17 +19,23 @@ from gpuwatchd.upgrade.baselines.keeper import BaselineKeeper
 
 
 class FullRound(NamedTuple):
+    """One round of the full level: the GPUs, environments and probes to run."""
+
     gpus: list[Gpu]
     environments: frozenset[str]
     probes: tuple[str, ...]
 
 
 class _Due(NamedTuple):
+    """The full-level probes that are due on a GPU, and the environments in which its quick level passes."""
+
     environments: frozenset[str]
     probes: tuple[str, ...]
 
 
 class FullLevel:
+    """Decides when the full level or a baseline measurement is due, and runs it on idle GPUs."""
+
     def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
         self._engine = engine
         self._scheduler = scheduler
@@ -48,6 +54,7 @@ class FullLevel:
             }
 
     def review_again(self) -> None:
+        """Work out afresh what is due at the next call. Called after each quick round."""
         self._scheduler.mark(Work.FULL_REVIEW)
         self._had_round = True
 
@@ -102,7 +109,10 @@ class FullLevel:
         self._backoff.note_round(probe_runs, still_due=lambda gpu: not ran.isdisjoint(self._due(gpu).probes))
 
     def _due(self, gpu: Gpu) -> _Due:
-        """Where the quick level does not pass, the full one has nothing to add, and may do harm."""
+        """What is due on `gpu`, in the environments where its quick level passes.
+
+        Elsewhere the full level has nothing to add, and may do harm.
+        """
         with self._engine.rounds.report(self._quick) as report:
             records = [] if report.missing_evidence(gpu) else report.records([gpu], self._quick)
             quick = {

@@ -19,7 +19,7 @@ _SYSLOG_PRIORITIES = ((logging.CRITICAL, 2), (logging.ERROR, 3), (logging.WARNIN
 
 class _Lines(logging.Formatter):
     def lines(self, record: logging.LogRecord) -> list[str]:
-        """The message as one line, then any traceback, marked so that no line of it passes for a record."""
+        """The message as one line, then any traceback, prefixed so that no line of it looks like a record."""
         traceback = self.formatException(record.exc_info) if record.exc_info else ""
         return [
             printable(record.getMessage(), _MAX_CHARACTERS),
@@ -53,7 +53,10 @@ class _Json(logging.Formatter):
 
 
 class LogOutput:
-    """Takes JOURNAL_STREAM out of the environment, because a child's standard error is a pipe to us."""
+    """Sends the log to standard error in the configured format.
+
+    It takes JOURNAL_STREAM out of the environment, because a child's standard error is a pipe to us.
+    """
 
     def __init__(self) -> None:
         self._is_journal = _is_standard_error(os.environ.pop("JOURNAL_STREAM", ""))
@@ -71,7 +74,10 @@ class LogOutput:
 
 
 def _is_standard_error(stream: str) -> bool:
-    """The variable outlives a redirection, as in a terminal that a systemd unit started."""
+    """Whether JOURNAL_STREAM names our standard error.
+
+    The variable outlives a redirection, as in a terminal that a systemd unit started.
+    """
     try:
         ours = os.fstat(sys.stderr.fileno())
     except (OSError, AttributeError):

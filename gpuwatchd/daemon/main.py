@@ -44,6 +44,8 @@ T = TypeVar("T")
 
 
 class _Prepared(NamedTuple):
+    """A checked configuration, with the log rules and the access files that it names already loaded."""
+
     configuration: Configuration
     classifier: Classifier
     access: Access
@@ -54,6 +56,8 @@ class _Stopped(BaseException):
 
 
 class _Signals:
+    """Turns SIGTERM and SIGINT into `_Stopped`, and SIGHUP into a reload."""
+
     def __init__(self) -> None:
         loop = asyncio.get_running_loop()
         self._stop, self._reload = asyncio.Event(), asyncio.Event()
@@ -95,7 +99,7 @@ class _Signals:
 
 def run_daemon(load: Loader) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again on each SIGHUP."""
-    # Before the first thread.
+    # This must happen before the first thread starts.
     share_one_heap()
     with contextlib.suppress(_Stopped):
         asyncio.run(_run(load, Notifier(), LogOutput()))
@@ -115,7 +119,8 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
     prepared = await signals.abandonable(lambda: _prepare(configuration))
     folder, address = configuration.state_dir, configuration.address
     with contextlib.ExitStack() as resources:
-        # Before the port and the database, which a daemon on the same state would hold too.
+        # Lock first. A daemon on the same state folder has the port and the database too, and the errors from
+        # those would not say why.
         require_state_folder(folder)
         lock = daemon_lock(folder)
         if not lock.try_acquire():
@@ -143,6 +148,8 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
 
 
 class _Daemon:
+    """The running daemon: its service, publisher, HTTP server and status socket."""
+
     def __init__(self, prepared: _Prepared, store: Store, notifier: Notifier, log: LogOutput) -> None:
         self._prepared = prepared
         self._store = store
@@ -169,7 +176,7 @@ class _Daemon:
         self._serve(self._prepared, listener)
 
     async def reload(self, new: _Prepared) -> None:
-        """Either all of `new` comes into force, or it raises and none does."""
+        """Apply all of `new`, or raise and keep the old configuration."""
         old = self._prepared
         if new.configuration.state_dir != old.configuration.state_dir:
             raise UsageError("state_dir cannot change in a reload; restart the daemon")

@@ -1,4 +1,4 @@
-"""What scrapes, the page and `status` are served from: made when the state changes, and never waited for."""
+"""The latest state, prepared whenever it changes so that scrapes, the page and `status` never wait."""
 
 import logging
 import threading
@@ -34,7 +34,7 @@ _RECENT_EVENTS = EventFilter(limit=20)
 
 @dataclass
 class _Published:
-    """One state. Few ask for its JSON or its page, so each is made when first wanted."""
+    """One published state. Few clients ask for its JSON or its page, so each is made on first request."""
 
     status: Status
     records: Sequence[ProbeRecord]
@@ -45,7 +45,10 @@ class _Published:
 
 
 class Publisher:
-    """The latest state, for clients. `metrics`, `status` and `page` take no lock, and follow `publish`."""
+    """Keeps the latest state for clients, and passes each new one to the textfile, systemd and the log.
+
+    `metrics`, `status` and `page` take no lock. `publish` must have run once before they are called.
+    """
 
     def __init__(self, store: Store, notifier: Notifier) -> None:
         self.reload_error: str | None = None
@@ -54,7 +57,7 @@ class Publisher:
         self._settings = ServingSettings()
         self._textfile: Textfile | None = None
         self._collector = MetricsCollector()
-        # Those that scrapers have asked for. Each new state is rendered in them before it is served.
+        # The formats that scrapers have asked for. Each new state is rendered in them before it is served.
         self._formats: frozenset[Format] = frozenset()
         self._mutex = threading.Lock()
         self._published: _Published | None = None
@@ -124,7 +127,7 @@ class Publisher:
         try:
             return self._store.events(_RECENT_EVENTS)
         except UsageError:
-            # A database in trouble must not hold back the verdict.
+            # A failing database must not keep the GPUs' health from being published.
             return self._published.events if self._published else ()
 
 

@@ -15,6 +15,8 @@ from gpuwatchd.probing.leases import Leases
 
 
 class QuickLevel:
+    """Chooses the GPUs for each quick round, and backs off from those whose rounds do not finish."""
+
     def __init__(
         self,
         configuration: Configuration,
@@ -31,10 +33,11 @@ class QuickLevel:
         self._backoff = Backoff(first=2.0, longest=configuration.settings.probes.interval)
 
     def scheduled(self) -> list[Gpu]:
+        """The GPUs for a scheduled round: all but the suspended ones that may stay asleep."""
         return [gpu for gpu in self._host.probeable() if not self._may_sleep(gpu)]
 
     def catching_up(self) -> list[Gpu]:
-        """Those that are owed a round and are free for it now."""
+        """The GPUs with a pending round that are free for it now, between scheduled rounds."""
         waiting = [gpu for gpu in self._host.probeable() if self._backoff.allows(gpu.id)]
         pending = [gpu for gpu in waiting if gpu.id in self._host.overdue or self._lacks_round(gpu)]
         return [

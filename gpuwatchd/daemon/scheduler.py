@@ -26,9 +26,9 @@ logger = logging.getLogger(__name__)
 # At INFO it writes two lines for each run of a job.
 logging.getLogger("apscheduler").setLevel(logging.WARNING)
 
-# The same as for stored times, which `state.clock` moves.
+# The same limit as in `state.clock`, which moves the stored times.
 _SMALLEST_STEP_SECONDS = 2.0
-# A machine that has just come up has enough to do.
+# The first full run is put off, because a machine that has just booted has enough to do.
 _FIRST_FULL_RUN_SECONDS = 600
 # Working out what the full level has to do reads every record, so it is not done at every wake-up.
 _FULL_REVIEW_SECONDS = 30
@@ -40,7 +40,7 @@ class Work(enum.Enum):
     SAMPLE = "sample"
     QUICK_ROUND = "quick round"
     FULL_REVIEW = "full review"
-    # Never taken: from then on, whatever has had no full run may have its first.
+    # Stays due once marked: from then on, a GPU that has had no full run may have its first.
     FIRST_FULL_RUN = "first full run"
     CRON = "cron"
 
@@ -68,7 +68,7 @@ class _PolledScheduler(BaseScheduler):
 
 
 class Scheduler:
-    """Says what work is due. One thread calls `tick` and `postpone_sample`; any may call the rest."""
+    """Tracks what work is due. One thread calls `tick` and `postpone_sample`; any may call the others."""
 
     def __init__(self, settings: Settings, on_round_due: Callable[[], None] = lambda: None) -> None:
         self._settings, probes = settings, settings.probes
@@ -110,7 +110,7 @@ class Scheduler:
         return work in self._due
 
     def take(self, work: Work) -> bool:
-        """Return whether it was due. However many of its times have passed, that is true once."""
+        """Return whether `work` was due, and unmark it. Several missed run times count as one."""
         try:
             self._due.remove(work)
         except KeyError:
@@ -118,15 +118,15 @@ class Scheduler:
         return True
 
     def postpone_sample(self) -> None:
-        """Count the interval from now, after a sample that was taken out of turn."""
+        """Restart the sample interval from now, after an unscheduled sample."""
         self._move(Work.SAMPLE.value, time.time() + self._settings.telemetry.interval)
 
     def next_cron_time(self, after: float) -> float:
-        """A Unix time, or infinity with no cron expression."""
+        """The first cron time after `after` as a Unix time, or infinity with no cron expression."""
         return max(self._cron.next_after(after), self._earliest_cron_time) if self._cron else math.inf
 
     def next_full_run(self, last_run: float) -> float:
-        """When the routine run after one at `last_run` is due. Restarts thus neither repeat nor lose one."""
+        """When the next routine run is due. It counts from `last_run`, so no restart repeats or loses one."""
         return self.next_cron_time(last_run) if self._cron else last_run + self._settings.probes.full_interval
 
     def _add(self, work: Work, trigger: BaseTrigger, *also: Work) -> None:

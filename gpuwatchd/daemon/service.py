@@ -35,6 +35,8 @@ _STOP_SECONDS = 15
 
 
 class Service:
+    """The threads that sample the host, run rounds, follow job logs and publish the results."""
+
     def __init__(
         self, configuration: Configuration, store: Store, classifier: Classifier, publisher: Publisher
     ) -> None:
@@ -45,7 +47,7 @@ class Service:
         self._publisher = publisher
         self.has_published = threading.Event()
         self._stop = threading.Event()
-        # A round that fails sets this too, to call off its other workers, so it cannot be `_stop` itself.
+        # A round that fails sets this too, to stop its other workers, so it cannot be `_stop` itself.
         self._stop_round = threading.Event()
         self._wake_prober = threading.Event()
         self._scheduler = Scheduler(configuration.settings, on_round_due=self._wake_prober.set)
@@ -80,7 +82,7 @@ class Service:
 
     @property
     def stalled(self) -> bool:
-        """The watch loop has stopped. It keeps turning through a hung driver, a stuck GPU or a full disk."""
+        """Whether the watch loop has stopped. A hung driver, a stuck GPU or a full disk does not stop it."""
         limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
         return time.monotonic() - self._watched > limit
 
@@ -88,7 +90,7 @@ class Service:
         self._publisher.publish(self._engine.rounds, self.configuration.quick_probes)
 
     def problem(self) -> str | None:
-        """What is wrong with the daemon itself. A stuck GPU is a condition, and no problem here."""
+        """What is wrong with the daemon itself, if anything. A stuck GPU is a condition instead."""
         if self.stalled:
             return "the loop that reads the host has stalled"
         return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
@@ -127,7 +129,7 @@ class Service:
             self._next_poll = time.monotonic() + min(_POLL_SECONDS, self._scheduler.tick())
             self._poll()
         finally:
-            # A turn that fails is still a turn: restarting the daemon would not mend it.
+            # A poll that fails still shows that the loop is alive, and a restart would not fix it.
             self._watched = time.monotonic()
 
     def _poll(self) -> None:
@@ -174,7 +176,10 @@ class Service:
         trim_heap()
 
     def _has_stack_warning(self) -> bool:
-        """Whatever brought a round between schedules, such as a repaired driver, may have ended it."""
+        """Whether a stack check has a warning or worse.
+
+        Whatever triggered an unscheduled round, such as a repaired driver, may have fixed that too.
+        """
         with self._store.reading() as state:
             return any(
                 each.source == "stack" and each.severity != "notice" for each in state.conditions.values()
@@ -193,7 +198,7 @@ class Service:
         watch.close()
 
     def _publish_if_stalled(self) -> None:
-        """A verdict must go stale even if the loop that would renew it is stuck."""
+        """Publish while the watch loop is stuck, so that old results still expire."""
         if time.monotonic() - self._watched > _STALL_CHECK_SECONDS:
             self._publish()
 

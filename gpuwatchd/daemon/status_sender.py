@@ -12,6 +12,8 @@ _MAX_SLOW_CLIENTS = 16
 
 
 class StatusSender:
+    """Sends the status as JSON to each client of the socket, without blocking on a slow one."""
+
     def __init__(self, listener: socket.socket, status: Callable[[], bytes]) -> None:
         self._status = status
         # Oldest first.

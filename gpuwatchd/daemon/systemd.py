@@ -1,4 +1,4 @@
-"""Telling systemd how the daemon fares, as sd_notify(3) describes."""
+"""Reporting the daemon's state to systemd, as sd_notify(3) describes."""
 
 import asyncio
 import logging
@@ -12,13 +12,16 @@ from gpuwatchd.model.text import printable
 logger = logging.getLogger(__name__)
 
 _FEEDS_PER_TIMEOUT = 4
-# For a busy systemd to make room for a message that is sent only once.
+# How long a message that is sent only once may wait for room in a busy systemd's queue.
 _TIMEOUT_SECONDS = 1.0
 _MAX_STATUS_CHARACTERS = 300
 
 
 class Notifier:
-    """Does nothing outside systemd. It takes its variables out of `variables`, so no child inherits them."""
+    """Sends readiness, status and watchdog messages to systemd. Outside systemd it does nothing.
+
+    It takes systemd's variables out of `variables`, so that no child inherits them.
+    """
 
     def __init__(self, variables: MutableMapping[str, str] = os.environ) -> None:
         address = variables.pop("NOTIFY_SOCKET", "")

@@ -1,4 +1,4 @@
-"""Not hammering a GPU: spacing out automatic isolations, and resting cases that crash round after round."""
+"""Back-off for automatic isolations, and for cases that crash round after round."""
 
 from gpuwatchd.isolate.evidence import GPU_FAULTS
 from gpuwatchd.model.backoff import backoff_seconds
@@ -18,7 +18,10 @@ def may_attempt(state: State, key: str, now: float) -> bool:
 
 
 def note_attempt(state: State, key: str, now: float) -> None:
-    """Before the first trial, so that one which takes the whole machine down is not retried at every boot."""
+    """Record an attempt before its first trial.
+
+    Then a trial that takes the whole machine down is not retried at every boot.
+    """
     known = {k: v for k, v in _attempts(state).items() if now - v.not_before < _FORGOTTEN_AFTER_SECONDS}
     attempts = known.setdefault(key, IsolationAttempts())
     attempts.unfinished += 1
@@ -34,7 +37,7 @@ def note_interruption(state: State, key: str, now: float) -> None:
 
 
 def note_verdict(state: State, key: str, now: float) -> None:
-    """A failure that comes back once is isolated again at once. One that keeps coming back waits."""
+    """Record a finished isolation. The failure's first return is isolated at once; later ones back off."""
     known = _attempts(state)
     before = known.get(key, IsolationAttempts()).finished
     wait = _doubled(_FIRST_REPEAT_SECONDS, before - 1) if before else 0
@@ -47,12 +50,12 @@ def crashes_to_count(state: State) -> bool:
 
 
 def count_crashes(state: State, interval: float) -> None:
-    """Take in the probe records that are new since the last call."""
+    """Update the crash streaks from the probe records that are new since the last call."""
     write_cursor(state, CRASH_STREAKS, _next_streaks(state, interval))
 
 
 def backed_off_cases(state: State, gpu_id: str, environment_name: str, now: float) -> dict[str, str]:
-    """The reason for each case that sits out the daemon's rounds. Clearing its condition ends that."""
+    """The crashing cases that the daemon's rounds skip, with reasons. Clearing the condition ends that."""
     backed_off = {}
     for key, streak in _streaks(state).items():
         record = state.probes.get(key)

@@ -20,14 +20,14 @@ class Axis:
 
     @property
     def least(self) -> int:
-        """A model needs a second token to predict or to mask, and fails on any stack without one."""
+        """The smallest size to try. A model needs a second token to predict or mask, whatever the stack."""
         return 2 if self.dimension == "tokens" and is_model(self.base.case) else 1
 
     def at(self, size: int) -> Setup:
         return self.base.with_case(resized(self.base.case, self.dimension, size))
 
     def bracket(self) -> tuple[int, int]:
-        """The smallest size that failed, after the largest one below it that was tried, or 0."""
+        """The largest size tried below the smallest failing one (or 0), and that smallest failing size."""
         tried = self._tried()
         failing = [size for size, counts_of in tried.items() if counts_of.failures]
         high = min(failing, default=self.base.case.shape[self.dimension])
@@ -53,7 +53,10 @@ class Axis:
 
 
 def narrowed_axes(evidence: Evidence) -> list[Axis]:
-    """The bisected sizes, each from the smallest failure of the one before. Empty if intermittent."""
+    """The bisected dimensions, each starting from the previous one's smallest failure.
+
+    There are none for an intermittent failure.
+    """
     axes = []
     base = evidence.context.start
     for dimension in [] if evidence.intermittent else dimensions(evidence.context):

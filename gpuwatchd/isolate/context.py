@@ -43,7 +43,7 @@ class TrialContext:
     environments: tuple[Environment, ...] = ()
     # Other cards on which the rounds saw this failure too.
     also_failing: frozenset[str] = frozenset()
-    # Where the failure's own words say whose it is, as a full disk's do.
+    # Set if the error message itself shows whom to blame, as for a full disk.
     named_blame: Blame | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""The trials so far, and what may be believed of each setup."""
+"""The trials so far, and what they show about each setup."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ GPU_FAULTS = ("hsa_exception", "illegal_memory_access", "launch_failure", "blas_
 PASSES_TO_BELIEVE = 4
 # The chance that a control missed an intermittent fault by luck, below which its passes are believed.
 _LUCK = 0.0005
-# A fault in fewer than one of so many calls is intermittent, even if every trial is long enough to meet it.
+# A fault in fewer than one in this many calls is intermittent, even if every trial is long enough to hit it.
 _RARE_CALLS = 20
 
 

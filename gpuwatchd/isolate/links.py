@@ -1,4 +1,4 @@
-"""Which GPUs a reset of one may take with it."""
+"""Which other GPUs may be reset along with one."""
 
 from collections.abc import Mapping, Sequence
 

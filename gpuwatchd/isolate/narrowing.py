@@ -1,4 +1,4 @@
-"""Narrowing a failure by experiment and recording the verdict, by hand or for the daemon."""
+"""Narrowing a failure by experiment and recording the verdict, on request or for the daemon."""
 
 import logging
 import time
@@ -21,7 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 def isolate(engine: Engine, condition: Condition, trials: Trials, budget: Budget) -> Isolation:
-    """A run that had to give way leaves no verdict, so that the daemon comes back to it."""
+    """Run the trials and record the verdict.
+
+    An interrupted run records none unless it already blames the hardware or the stack, so that the daemon
+    tries again.
+    """
     started = time.monotonic()
     trials.run(budget)
     isolation = conclude(trials.evidence, stopped=trials.stopped, seconds=time.monotonic() - started)
@@ -41,7 +45,8 @@ def isolate(engine: Engine, condition: Condition, trials: Trials, budget: Budget
 def isolate_new_failures(engine: Engine, plan: RoundPlan) -> bool:
     """Isolate one confirmed failure without a verdict, if its GPUs are idle. Return whether that began.
 
-    Call it after every round, even with `isolate.automatic` off: it also counts crashes for `resting_cases`.
+    Call it after every round, even with `isolate.automatic` off: it also counts crashes for
+    `backed_off_cases`.
     """
     _count_crashes(engine)
     settings = engine.configuration.settings.isolate

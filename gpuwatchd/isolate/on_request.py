@@ -1,4 +1,4 @@
-"""`isolate` by hand: finding the failure that the operator means, and narrowing it."""
+"""The `isolate` command: finding the failure that the operator means, and narrowing it."""
 
 import time
 from collections.abc import Sequence
@@ -28,10 +28,12 @@ from gpuwatchd.probing.plan import RoundPlan
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """What the operator asks `isolate` to narrow, and with what budget."""
+
     probe: str
     case: str | None
     gpu_names: Sequence[str]
-    # Those that the command line named come first; the others are only witnesses.
+    # Those that the command line named come first; the others are only controls.
     environments: Sequence[Environment]
     seed: int | None
     budget: Budget
@@ -39,6 +41,8 @@ class Request:
 
 @dataclass(frozen=True)
 class Answer:
+    """The result of a request: the isolation, the health after it, and the evidence for a reproducer."""
+
     isolation: Isolation
     # Of the GPUs that the request names, or of all.
     health: Health

@@ -1,4 +1,4 @@
-"""Entering what the trials showed in the state. The trials themselves count in no metric."""
+"""Recording in the state what the trials showed. The trials themselves count in no metric."""
 
 from msgspec.structs import replace
 
@@ -35,7 +35,7 @@ def record_verdict(transaction: Transaction, condition: Condition, isolation: Is
 
 
 def record_hang(transaction: Transaction, hang: Hang, kernel: str | None) -> None:
-    """Suspend the case, as a round does. Not on a CPU, and not if the case never began."""
+    """Suspend the case that hung, as a round does, unless it ran on a CPU or never began."""
     gpu, environment, case = hang.setup.gpu, hang.setup.environment, hang.setup.case
     if gpu.vendor == "cpu" or hang.result.case == STARTUP:
         return
@@ -69,7 +69,7 @@ def _put_verdict(transaction: Transaction, condition: Condition, isolation: Isol
         return
     changed = replace(condition, isolation=sentence)
     if condition.severity == "critical":
-        # Only an operator takes back a drain.
+        # A critical condition may have drained the machine, and only an operator may undo that.
         doubted = blame not in ("undetermined", condition.blame)
         remark = " The condition stays until an operator clears it." if doubted else ""
         changed = replace(changed, isolation=sentence + remark)

@@ -30,7 +30,7 @@ _MESSAGE_CHARACTERS = 400
 
 
 def reproducer_text(evidence: Evidence, isolation: Isolation) -> str:
-    """`isolation` must have reproduced the failure."""
+    """The script with its header. `isolation` must have reproduced the failure."""
     setup = smallest_failing(evidence)
     failure = next(each.result for each in evidence.of(setup) if evidence.is_the_failure(each.result))
     if setup == evidence.context.start and isolation.rate:
@@ -53,7 +53,7 @@ def script_for(setup: Setup, failure: Result) -> str:
 
 
 def _body(setup: Setup, result: Result) -> Body | None:
-    """None if the probe's spec has no reproducer."""
+    """The code that reproduces the failure, or None if the probe's spec has no reproducer."""
     if result.case == STARTUP:
         return Body(templates("startup"))
     reproducer, mismatch = spec_of(setup.case).reproducer, result.mismatch
@@ -77,7 +77,7 @@ def _body(setup: Setup, result: Result) -> Body | None:
 
 def _filled(template: str, body: Body) -> str:
     lines = template.splitlines()
-    # A blank that is left empty takes its line with it.
+    # A placeholder that is left empty is removed with its line.
     kept = [line for line in lines if not (line.startswith("$") and not body.blanks[line[1:]])]
     code = Template("\n".join(kept)).substitute(body.blanks)
     return re.sub(r"(?<=\S)\n(?=def )", "\n\n\n", code)

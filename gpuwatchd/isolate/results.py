@@ -36,6 +36,8 @@ Parameters = dict[str, str | int | float | bool | None]
 
 
 class Trial(Struct, frozen=True, kw_only=True):
+    """One experiment as it is reported: what was changed, where it ran and how it ended."""
+
     factor: Factor
     change: str
     gpu: str
@@ -50,7 +52,7 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 class Rate(Struct, frozen=True, kw_only=True):
-    """Of the unchanged case."""
+    """How often the unchanged case failed."""
 
     failures: int
     trials: int
@@ -60,6 +62,8 @@ class Rate(Struct, frozen=True, kw_only=True):
 
 
 class Boundary(Struct, frozen=True, kw_only=True):
+    """The size at which the failure starts, along one dimension."""
+
     dimension: str
     smallest_failing: int
     # Only a size that passed again and again.
@@ -69,6 +73,8 @@ class Boundary(Struct, frozen=True, kw_only=True):
 
 
 class Workaround(Struct, frozen=True, kw_only=True):
+    """A change that avoided the failure, with lines to paste."""
+
     factor: Factor
     summary: str
     language: Literal["python", "shell"]
@@ -76,6 +82,8 @@ class Workaround(Struct, frozen=True, kw_only=True):
 
 
 class Isolation(Struct, frozen=True, kw_only=True):
+    """The report of one isolation: its verdict, boundaries, workarounds and trials."""
+
     probe: str
     reproduced: bool = False
     verdict: VerdictKind = "not_reproduced"

@@ -12,13 +12,13 @@ PASSES_TO_ACCUSE_A_GPU = PASSES_TO_BELIEVE + 1
 _FAILURES_TO_GO_ON = 3
 _RUNS_TO_GIVE_UP = 6
 _RUNS_FOR_A_RATE = 10
-# A rarer fault cannot be told from luck within the most runs.
+# With fewer failures, a control's passes cannot be told from luck within `_MOST_RUNS`.
 _FAILURES_WORTH_A_COMPARISON = 3
 _MOST_RUNS = 20
 
 
 def next_trials(evidence: Evidence) -> Iterator[Step]:
-    """The caller adds each step's observation to `evidence` before it asks for the next."""
+    """Yield the steps to try. The caller adds each one's observation to `evidence` before the next."""
     yield from _reproduce(evidence)
     if evidence.unchanged.failures < _FAILURES_TO_GO_ON and not evidence.intermittent:
         return
@@ -26,7 +26,7 @@ def next_trials(evidence: Evidence) -> Iterator[Step]:
     while not evidence.intermittent and (step := next(narrowing, None)):
         yield step
         if evidence.counts_of(step.setup).mixed:
-            # Passes that came by luck look like this, so the unchanged case must prove that it has none.
+            # Mixed results suggest an intermittent fault, so check that the unchanged case always fails.
             yield from _prove_steady(evidence)
     if evidence.intermittent:
         yield from _measure_rate(evidence)
@@ -61,7 +61,7 @@ def _narrow(evidence: Evidence) -> Iterator[Step]:
 
 
 def _worth_confirming(evidence: Evidence, controls: Sequence[Step]) -> list[Step]:
-    """Every environment that passed, and one GPU. That the CPU passes decides nothing."""
+    """The passing controls to repeat: every environment, and one GPU. A pass on the CPU decides nothing."""
     passing = [step for step in controls if evidence.counts_of(step.setup).spotless]
     gpus = [step for step in passing if step.factor == "gpu"]
     gpus.sort(key=lambda step: not evidence.context.is_identical(step.setup.gpu))
@@ -108,7 +108,7 @@ def _bisect(axis: Axis) -> Iterator[Step]:
         else:
             break
     if below.spotless:
-        # After the passes, so that it is their control too.
+        # Run after the passes, so that it also shows that the fault was still there.
         yield step(high)
         yield from _control(evidence)
 

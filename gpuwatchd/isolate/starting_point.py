@@ -40,12 +40,12 @@ def probe_failures(engine: Engine, *, with_notices: bool = False) -> list[Condit
 
 
 def failure_cause(condition: Condition) -> str:
-    """As a single result names it."""
+    """The condition's cause as a single result names it."""
     return "wrong_result" if condition.cause == "silent_corruption" else condition.cause
 
 
 def is_same_failure(one: Condition, other: Condition) -> bool:
-    """On whichever GPU."""
+    """Whether two conditions are the same failure, on whichever GPU."""
     return (one.environment, one.subject, failure_cause(one)) == (
         other.environment,
         other.subject,
@@ -66,7 +66,7 @@ def context_of(
             failure = _stored_result(engine, condition, key) or _implied_result(condition, key)
             shape = {name: failure.shape.get(name, size) for name, size in case.shape.items()}
             if case.is_quick and _may_be_rare(failure):
-                # Well within the deadline, or a long trial would pass for a hang.
+                # Well within the deadline, or a long trial would be mistaken for a hang.
                 seconds = min(_REPEAT_SECONDS, engine.configuration.settings.probes.timeout / 4)
                 case = dataclasses.replace(case, options={**case.options, REPEAT_SECONDS: seconds})
             peers = _peers(gpu, gpus) if case.probe == MULTI_GPU else ()
@@ -110,7 +110,10 @@ def _case_named(engine: Engine, gpu: Gpu, environment: Environment, key: str) ->
 
 
 def _stored_result(engine: Engine, condition: Condition, key: str) -> Result | None:
-    """A wrong result outlasts the probe's record, and is then only in the history."""
+    """Find the failing result in the probe's record or the history.
+
+    A wrong result's condition outlasts the probe's record, and the result is then only in the history.
+    """
     gpu, environment = condition.gpu or "", condition.environment or ""
     with engine.store.reading() as state:
         record = state.probes.get(probe_key(gpu, environment, key.partition("/")[0]))

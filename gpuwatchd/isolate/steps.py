@@ -9,7 +9,7 @@ from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.worker.cases import Case, spec_of
 
 _OTHER_CARDS = 3
-# Tracing replays each operator on the host, and must not pass for a hang.
+# Tracing replays each operator on the host, which is slow and must not be mistaken for a hang.
 _TRACE_SLOWDOWN = 3
 _BLAS_LIBRARIES = ("cublas", "cublaslt")
 
@@ -75,7 +75,7 @@ def _other_cards(context: TrialContext) -> list[Gpu]:
     cards.sort(key=lambda gpu: not context.is_identical(gpu))
     failing = [gpu for gpu in cards if gpu.pci_address in context.also_failing]
     sound = [gpu for gpu in cards if gpu not in failing]
-    # A card that has not failed keeps its place, or a fault of a few cards would pass for every card's.
+    # Keep a place for a card that has not failed, or a fault of a few cards would seem to be on all.
     return [*failing[: _OTHER_CARDS - bool(sound)], *sound][:_OTHER_CARDS]
 
 

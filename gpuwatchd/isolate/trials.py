@@ -32,7 +32,7 @@ _SERIALISED = {
     "AMD_SERIALIZE_KERNEL": "3",
     "AMD_SERIALIZE_COPY": "3",
 }
-# A trial on the CPU has no turn on any GPU, and libraries take one if they see one.
+# A trial on the CPU has no lease on any GPU, and libraries use one if they see one.
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 _RESETS = ("gpu_hang", "gpu_lost", "firmware_error")
 # Two isolations may each wait for the other's GPU.
@@ -41,12 +41,16 @@ _CONTROL_TIMEOUT_SECONDS = 30
 
 @dataclass(frozen=True)
 class Budget:
+    """The most trials and time that one isolation may use."""
+
     trials: int
     time: Duration
 
 
 @dataclass(frozen=True)
 class Hang:
+    """A trial that hung, reset the GPU or left a worker that cannot be killed."""
+
     setup: Setup
     result: Result
     what: str
@@ -55,7 +59,10 @@ class Hang:
 
 
 class Trials:
-    """Used for one failure. With `spare_linked`, the GPUs linked with a trial's must be idle too."""
+    """Runs the trials for one failure and collects their evidence.
+
+    With `needs_linked_idle`, the GPUs linked with a trial's must be idle too.
+    """
 
     def __init__(
         self,
@@ -68,7 +75,7 @@ class Trials:
     ) -> None:
         self.evidence = Evidence(context)
         self.workers = 0
-        # Why they ended early, and whether that was because the GPU was wanted.
+        # Why the trials ended early, and whether that was because the GPU had to be given up.
         self.stopped: str | None = None
         self.interrupted = False
         self.hang: Hang | None = None
@@ -139,7 +146,7 @@ class Trials:
         self.evidence.observations.append(Observation(step, result, seconds, operator))
 
     def _harm(self, step: Step, run: WorkerRun, result: Result) -> str | None:
-        # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
+        # Read while we have the lease, so that our worker's faults are not mistaken for a user's.
         self._engine.host.read_kernel_log()
         if was_reset(
             self._engine.store,
@@ -174,7 +181,10 @@ class Trials:
         return list({gpu.id: gpu for gpu in linked}.values())
 
     def _lease_on(self, setup: Setup) -> Lease | str:
-        """The turn, or why there is none. It spans trials, because it knows our dying workers."""
+        """The lease on the setup's GPUs, or why there is none.
+
+        It is kept across trials, because it knows which exiting workers are ours.
+        """
         gpus = self._gpus_of(setup)
         ids = {gpu.id for gpu in gpus}
         if self._lease and ids <= self._leased_gpus:
@@ -198,7 +208,7 @@ class Trials:
         self._lease, self._leased_gpus = None, set()
 
     def _give_way(self, step: Step, reader: AttemptReader, reason: str) -> None:
-        """A busy witness is passed over. Without the failing GPU there is no going on."""
+        """Skip a control whose GPU is busy. Stop if the failing GPU is the busy one, or if told to stop."""
         if step.setup.gpu == self.evidence.context.start.gpu or self._plan.stop.is_set():
             self.stopped, self.interrupted = f"the GPU had to be left alone ({reason})", True
         else:

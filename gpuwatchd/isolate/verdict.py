@@ -1,4 +1,4 @@
-"""Whose the failure is, from the trials alone."""
+"""Deciding from the trials what a failure follows and whom to blame."""
 
 from dataclasses import dataclass, replace
 
@@ -95,7 +95,7 @@ class _TrialControls:
         return [step for step in self.tried(factor) if self._evidence.counts_of(step.setup).failures]
 
     def passing(self, factor: Factor) -> list[Step]:
-        """Even once: that is enough to doubt a verdict, though not to reach one."""
+        """The controls that passed and never failed. One pass can put a verdict in doubt, not prove it."""
         counted = ((step, self._evidence.counts_of(step.setup)) for step in self.tried(factor))
         return [step for step, counts_of in counted if counts_of.passes and not counts_of.failures]
 
@@ -156,7 +156,10 @@ class _TrialControls:
 
 
 def _follows_kernel(evidence: Evidence, controls: _TrialControls) -> TrialVerdict | None:
-    """A crash that starts at an exact size is a kernel's. Wrong numbers may be a bad memory cell's."""
+    """Blame a kernel for a crash that starts at an exact size and that another backend avoids.
+
+    Wrong numbers do not qualify, since a bad memory cell could explain them.
+    """
     if evidence.context.failure.outcome == "wrong_result" or controls.identical_passing:
         return None
     switches = [step for step in steps.variations(evidence.context) if step.factor in ("backend", "blas")]

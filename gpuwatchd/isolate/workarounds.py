@@ -17,7 +17,7 @@ from gpuwatchd.worker.cases import Case
 TORCH_DTYPES = {"fp32": "torch.float32", "fp16": "torch.float16", "bf16": "torch.bfloat16"}
 _SWITCHES = {"math": "math", "flash": "flash", "efficient": "mem_efficient", "cudnn": "cudnn"}
 _CUDNN_SWITCH_SINCE = (2, 3)
-# An environment's other variables may hold secrets, and these lines end up in public bug reports.
+# An environment's other variables may contain secrets, and these lines end up in public bug reports.
 _GPU_VARIABLE = re.compile(r"(CUDA|CUBLAS|CUDNN|NVIDIA|NCCL|AMD|HIP|HSA|ROC|MIOPEN|TORCH|PYTORCH|TRITON)\w*")
 _SECRET = re.compile("TOKEN|SECRET|PASSWORD|KEY")
 
@@ -41,7 +41,7 @@ def workarounds(evidence: Evidence) -> list[Workaround]:
 
 
 def backend_lines(backend: str | None, torch_version: str) -> list[str]:
-    """What leaves scaled_dot_product_attention only `backend`."""
+    """The lines of Python that restrict scaled_dot_product_attention to `backend`."""
     if backend not in _SWITCHES:
         return []
     release = release_of(torch_version)

@@ -11,7 +11,7 @@ from gpuwatchd.worker.cases import Case
 
 Catch = Literal["caught", "missed", "unsupported", "not_run"]
 
-# What is left of a kernel's assertion where the runtime prints none of its text.
+# The causes that a kernel's assertion gets where the runtime prints none of its text.
 _WORDLESS_ASSERTION = ("device_assert", "hsa_exception", "launch_failure")
 _ON_A_CPU = {
     "mixed_devices": "a CPU has no second device, so torch's meta device stands in",
@@ -22,6 +22,8 @@ _LINES_SHOWN = 3
 
 @dataclass(frozen=True)
 class Provocation:
+    """A failure to provoke on purpose, and the causes that count as catching it."""
+
     name: str
     words: str
     causes: tuple[str, ...]
@@ -44,6 +46,8 @@ PROVOCATIONS = (
 
 
 class Detection(Struct, frozen=True, kw_only=True):
+    """The report of one provocation on one GPU in one environment: whether it was caught, and as what."""
+
     gpu: str
     environment: str
     provocation: str
@@ -63,7 +67,10 @@ def judge_detection(
     evidence: tuple[str, ...] = (),
     obstacle: str | None = None,
 ) -> Detection:
-    """`evidence` is what the rules picked from the output, and `obstacle` why there is no verdict."""
+    """Decide whether the provoked failure was caught.
+
+    `evidence` is what the rules picked from the output. `obstacle` is why it could not be judged, if so.
+    """
     status, note = ("not_run", obstacle) if obstacle else _status(provocation, gpu, result)
     printed = evidence[-_LINES_SHOWN:] if result.cause != "wrong_result" else ()
     return Detection(

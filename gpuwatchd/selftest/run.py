@@ -30,7 +30,7 @@ _HANG_DEADLINE = Duration(3)
 
 
 def gpus_to_test(engine: Engine, names: Sequence[str]) -> list[Gpu]:
-    """Those named, or else one that is idle along with those linked to it."""
+    """The GPUs named, or else one GPU, preferably one that is idle along with those linked to it."""
     gpus = chosen_gpus(engine.host, names)
     if not gpus:
         raise UsageError("no GPU here can be probed; `gpuwatchd check` says why")
@@ -89,7 +89,7 @@ def _provoke_all(
 def _provoke(
     engine: Engine, group: Sequence[Gpu], reader: AttemptReader, provocation: Provocation, lease: Lease
 ) -> tuple[Attempt, str | None]:
-    """What came of it, and why that is no verdict if it is none."""
+    """Run one provocation. Return the attempt, and the reason if it cannot be judged."""
     settings, case, started = engine.configuration.settings.probes, provocation.case, time.time()
     if provocation.name == "hang":
         settings = replace(settings, timeout=min(settings.timeout, _HANG_DEADLINE))
@@ -99,7 +99,7 @@ def _provoke(
     if not run.has_torch and len(engine.configuration.environments) == 1:
         raise no_torch_error([reader.environment])
     lease.note_survivors(run.survivors)
-    # While the GPU still counts as ours, so that our worker's faults are not taken for a user's.
+    # Read while we have the lease, so that our worker's faults are not mistaken for a user's.
     engine.host.read_kernel_log()
     if was_reset(engine.store, group, since=started):
         lease.refusal = lease.refusal or f"the kernel reported a hang or reset after {provocation.words}"

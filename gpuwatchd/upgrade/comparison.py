@@ -24,7 +24,8 @@ from gpuwatchd.upgrade.run_changes import RunComparison
 from gpuwatchd.upgrade.speeds import common_timings, drift_between
 
 _KINDS: tuple[ChangeKind, ...] = get_args(ChangeKind)
-# Jobs and tests come and go whatever the stack is, and a baseline's finding is itself a comparison.
+# Findings from these sources are ignored. Jobs and self-tests come and go whatever the stack is, and a
+# baseline's finding is itself a comparison.
 _BESIDE_THE_POINT = ("job", "selftest", "baseline")
 _NOISE_ADVICE = (
     "The timings are too noisy to rule out a slowdown. Compare again when the machine is quiet, "
@@ -45,9 +46,11 @@ _GpuPairs = Pairs[SnapshotGpu, SnapshotGpu]
 def compare(
     before: Snapshot, after: Snapshot, threshold: float, *, family: int = 1, optional: Collection[str] = ()
 ) -> Comparison:
-    """`family` is how many comparisons like this one are made together, and share one chance of error.
+    """Compare two snapshots and reach a verdict.
 
-    The `excused` probes leave no doubt by not having run after, and their findings speak for them.
+    `family` is how many comparisons like this one are made together, and share one chance of error. An
+    `optional` probe may be missing from `after` without making the verdict inconclusive. Its findings are
+    still compared.
     """
     gpus = pair_gpus(before, after.host, after.gpus)
     environments = pair_environments(before.environments, after.environments)
@@ -82,7 +85,7 @@ def compare(
 
 
 def merge(comparisons: Sequence[Comparison], lacking: Sequence[Gap] = ()) -> Comparison:
-    """Those of several GPUs or environments as one, with the places that are `lacking` theirs."""
+    """Merge the comparisons of several GPUs or environments. `lacking` lists the places that have none."""
     newest = max(comparisons, key=lambda each: each.after.taken)
     places: dict[tuple[str, str | None, str | None, str | None], list[str]] = defaultdict(list)
     for change in (change for each in comparisons for change in each.stack):
@@ -242,7 +245,7 @@ def _finding_changes(
     names = dict(environments.both)
     lacking = {*(gpu.id for gpu in gpus.only_before), *environments.only_before}
     extra = {*(gpu.id for gpu in gpus.only_after), *environments.only_after}
-    # A snapshot also holds what earlier rounds found with probes that it did not run itself.
+    # A snapshot also contains findings from earlier rounds, for probes that it did not run itself.
     subjects = {STARTUP, OUTPUT, *set(before.probes).intersection((*after.probes, *optional))}
     old = _by_place(before.findings, cards, names, lacking, subjects)
     new = _by_place(after.findings, {}, {}, extra, subjects)
@@ -264,7 +267,10 @@ def _by_place(
     unpaired: set[str],
     subjects: set[str],
 ) -> dict[_Place, SnapshotFinding]:
-    """The gravest of each cause in each place. A path or a sensor may change its name with the stack."""
+    """The most severe finding of each cause in each place.
+
+    Only a probe's subject is part of the key, because a path or a sensor may change its name with the stack.
+    """
     return {
         (
             gpus.get(found.gpu or "", found.gpu),

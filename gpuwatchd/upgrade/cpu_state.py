@@ -10,7 +10,7 @@ _CONTROL_REPEATS = 15
 
 
 def control_seconds() -> float:
-    """A fixed loop that no environment affects, timed as a worker times its kernel: by its best run."""
+    """The time of a fixed loop that no environment affects. Like a worker, it takes the best run."""
     times = []
     for _ in range(_CONTROL_REPEATS):
         start = time.perf_counter()
@@ -20,7 +20,10 @@ def control_seconds() -> float:
 
 
 class OtherWork:
-    """The cores that were kept busy, from now on, by anything but this process and its finished children."""
+    """Measures how many cores other processes keep busy, from its creation on.
+
+    This process and its finished children do not count.
+    """
 
     def __init__(self) -> None:
         self._began, self._seconds = time.monotonic(), _others_seconds()

@@ -1,4 +1,4 @@
-"""Snapshots as files: encoding them, and reading one that may be anything."""
+"""Snapshots as files: encoding them, and safely reading a file that may be damaged or no snapshot at all."""
 
 import contextlib
 import errno
@@ -31,7 +31,7 @@ def encode_snapshot(snapshot: Snapshot) -> bytes:
 
 
 def read_snapshot(path: Path) -> Snapshot:
-    """From a file or a pipe that the user named."""
+    """Read a snapshot from a file or a pipe that the user named."""
     try:
         with open(path, "rb") as file:
             return decode_snapshot(_read(file.fileno(), path), str(path))
@@ -40,7 +40,10 @@ def read_snapshot(path: Path) -> Snapshot:
 
 
 def read_stored(path: Path) -> bytes:
-    """From a sub-folder of the state folder, whose owner must not make root read anything else, or wait."""
+    """Read a file in a sub-folder of the state folder.
+
+    The folder's owner must not be able to make root read another file through a link, or block on a pipe.
+    """
     try:
         with stored_folder(path.parent) as (folder, no_follow):
             descriptor = os.open(path.name, os.O_RDONLY | os.O_NONBLOCK | no_follow, dir_fd=folder)
@@ -57,7 +60,7 @@ def read_stored(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def stored_folder(path: Path) -> Iterator[tuple[int, int]]:
-    """Its descriptor, and the flag that refuses links if root is in another user's state folder."""
+    """Yield the folder's descriptor, and O_NOFOLLOW if root is in another user's state folder, else 0."""
     no_follow = os.O_NOFOLLOW if is_root_visiting(path.parent) else 0
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | no_follow)
     try:
@@ -123,7 +126,7 @@ def _why_unreadable(text: str, error: Exception) -> str:
         return "is not a gpuwatchd snapshot; make one with `gpuwatchd snapshot`"
     with contextlib.suppress(RecursionError):
         try:
-            # Without the start of a number that the cut has left unfinished.
+            # First drop the dangling "." or exponent of a number that was cut short.
             msgspec.json.decode(re.sub(r"(?<=\d)(\.|[eE][-+]?)$", "", text), type=_Header)
         except msgspec.DecodeError as again:
             if "truncated" in str(again):

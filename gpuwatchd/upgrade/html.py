@@ -28,12 +28,12 @@ class _Row(NamedTuple):
 
 
 class _Plot:
-    """A logarithmic axis, on which twice as fast is as far from 1 as half as fast."""
+    """The layout of the plot. Its axis is logarithmic, so twice as fast is as far from 1 as half as fast."""
 
     left, right, top = _LEFT, _RIGHT, _TOP
 
     def __init__(self, speeds: Sequence[Speed], threshold: float) -> None:
-        # One hopeless interval must not squeeze the rest, so it may run off the edge.
+        # One very wide interval must not squeeze the others, so it may run off the edge.
         ends = [speed.ratio for speed in speeds]
         ends += (max(speed.low, speed.ratio / 2) for speed in speeds)
         ends += (min(speed.high, speed.ratio * 2) for speed in speeds)

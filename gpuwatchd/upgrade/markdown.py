@@ -1,4 +1,4 @@
-"""A comparison to paste into a ticket."""
+"""A comparison as Markdown, to paste into a ticket."""
 
 import re
 
@@ -28,7 +28,7 @@ def render_markdown(comparison: Comparison) -> str:
 
 
 def _text(text: str) -> str:
-    """In a code span if need be, which is the one place where no tracker makes links or mentions."""
+    """Put `text` in a code span if it needs one, the only place where no tracker makes links or mentions."""
     if not _NOT_PLAIN.search(text):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))

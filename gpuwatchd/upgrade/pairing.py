@@ -10,6 +10,8 @@ from gpuwatchd.model.snapshot import Snapshot, SnapshotGpu
 
 
 class Card(Protocol):
+    """The identity of a GPU, whether it is live or from a snapshot."""
+
     @property
     def id(self) -> str: ...
     @property
@@ -26,6 +28,8 @@ C = TypeVar("C", bound=Card)
 
 
 class Pairs(Generic[Old, New]):
+    """The items of two sides, sorted into matched pairs and those that only one side has."""
+
     def __init__(self, before: Sequence[Old], after: Sequence[New]) -> None:
         self.both: list[tuple[Old, New]] = []
         self.only_before = list(before)
@@ -40,7 +44,7 @@ class Pairs(Generic[Old, New]):
 
 
 def is_same_host(before: Snapshot, host: str, gpus: Sequence[Card]) -> bool:
-    """A container gets a new name at each start, but keeps its cards."""
+    """Whether the host name or any GPU's UUID matches. A container gets a new name at each start."""
     return before.host == host or any(
         old.uuid and old.uuid == new.uuid for old in before.gpus for new in gpus
     )
@@ -74,7 +78,7 @@ def narrowed(
     environments: Collection[str] | None = None,
     probes: Collection[str] | None = None,
 ) -> Snapshot:
-    """Only what concerns these. None leaves all of its kind."""
+    """The snapshot, cut down to these GPUs, environments and probes. None keeps all of that kind."""
     cards = tuple(gpu for gpu in snapshot.gpus if gpus is None or gpu.id in gpus)
     ids = {gpu.id for gpu in cards}
     stacks = {

@@ -31,7 +31,7 @@ class RunComparison:
 
     before: Run
     after: Run
-    # Of the whole comparison, as `speed_of` takes them.
+    # The number of timed cases in the whole comparison. `speed_of` takes this and the next two.
     cases: int
     threshold: float
     drift: float
@@ -51,7 +51,7 @@ class RunComparison:
             if key.partition("/")[0] not in settled:
                 self._compare_case(key, old.get(key), new.get(key))
         for run, when in ((self.before, "before"), (self.after, "after")):
-            # What both lack has no case to be listed under.
+            # Cases that both runs lack are in no gap yet, so the run as a whole gets one.
             why = run.not_measured
             if why and not (run.results and any(doubt and why in reason for reason, doubt in self._gaps)):
                 self._gaps[f"not measured {when}: {why}", True] = []
@@ -75,7 +75,7 @@ class RunComparison:
         )
 
     def _compare_starts(self, old: dict[str, Result], new: dict[str, Result]) -> set[str]:
-        """Return the probes that a worker which could not start has settled as a whole."""
+        """Compare the probes whose worker failed to start on either side, and return their names."""
         starts = [
             {each.probe: each for each in results.values() if each.case == STARTUP} for results in (old, new)
         ]
@@ -171,7 +171,10 @@ _Difference = tuple[ChangeKind, Effect, str, float | None]
 
 
 def _final_results(results: Iterable[Result]) -> dict[str, Result]:
-    """By case: its failure if one stands, else how it went. A failure that did not repeat is neither."""
+    """One result for each case: its failure if that counts or is a known flaw, else its first other result.
+
+    Flaky failures are left out.
+    """
     final: dict[str, Result] = {}
     for result in results:
         if result.counts or result.known_flaw:
@@ -183,7 +186,7 @@ def _final_results(results: Iterable[Result]) -> dict[str, Result]:
 
 def _same_shape(old: Result, new: Result) -> bool:
     if THROUGHPUT in new.case or _sizes_itself(new):
-        # Its outcome speaks for every size, and a throughput case's figures come from a common rung.
+        # Its outcome applies to every size, and a throughput case's figures come from a common shape.
         return True
     if {old.outcome, new.outcome} <= {"pass", "wrong_result"}:
         return old.shape == new.shape

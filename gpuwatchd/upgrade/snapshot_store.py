@@ -21,6 +21,8 @@ _NAMES_SHOWN = 10
 
 
 class SnapshotStore:
+    """Stores, lists, reads and deletes the named snapshots in the state folder."""
+
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self.folder = state_dir / _FOLDER
@@ -48,12 +50,12 @@ class SnapshotStore:
         return bool(_NAME.fullmatch(name)) and os.path.lexists(self.path_of(name))
 
     def is_own(self, name: str) -> bool:
-        """Whether nobody else can have put it there."""
+        """Whether the snapshot exists in folders that we own, so that nobody else can have put it there."""
         paths = (self._state_dir, self.folder)
         return self.holds(name) and all(path.stat().st_uid == os.geteuid() for path in paths)
 
     def read(self, name_or_file: str) -> Snapshot:
-        """A stored name outranks a file of that name, which ./NAME reaches."""
+        """Read a stored snapshot or a file. A stored name wins; ./NAME reaches a file of the same name."""
         if self.holds(name_or_file):
             path = self.path_of(name_or_file)
             return decode_snapshot(read_stored(path), str(path))
@@ -62,7 +64,7 @@ class SnapshotStore:
         raise self._unknown(name_or_file, "no snapshot or file")
 
     def make_room(self, name: str, *, replace: bool) -> None:
-        """Refuse now, and not after minutes of measuring, whatever would keep `name` from being stored."""
+        """Check that `name` can be stored, so that a refusal comes now and not after minutes of measuring."""
         path = self.path_of(name)
         prepare_state_folder(self._state_dir)
         try:
@@ -126,5 +128,5 @@ def _write(path: Path, data: bytes, *, replace: bool, like_folder: bool) -> None
 
 
 def _is_stream(path: Path) -> bool:
-    """Such as /dev/stdout or a pipe, which must be written to and not replaced."""
+    """Whether it is a stream, such as /dev/stdout or a pipe, which must be written to and not replaced."""
     return path.is_char_device() or path.is_fifo() or str(path).startswith(("/dev/std", "/dev/fd/"))

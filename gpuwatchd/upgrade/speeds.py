@@ -27,6 +27,7 @@ def common_timings(before: Run, after: Run) -> dict[str, tuple[Timing, Timing]]:
 
 
 def drift_between(before: Run, after: Run, *, interleaved: bool) -> float:
+    """The relative noise that all the workers of one run share. Interleaved runs have none."""
     if interleaved:
         return 0.0
     old, new = ([w.control_seconds for w in run.workers if w.control_seconds] for run in (before, after))

@@ -22,13 +22,15 @@ from gpuwatchd.stack.readers.installed import read_installed
 _VOLATILE = ("pcie_width", "links_up")
 _FROM_THE_DRIVER = "cuda_driver"
 _SECRET_NAME = r"(?i:[\w-]*(?:key|token|secret|pass|cred|auth)[\w-]*)"
-# Any variable may hold one. Those that matter to a GPU are reported by the worker.
+# Any variable may contain a secret. Those that matter to a GPU are reported by the worker.
 _ASSIGNMENT = re.compile(rf"(\b(?:[A-Z][A-Z0-9_]*|{_SECRET_NAME})=|(?<!\S)--{_SECRET_NAME}\s).*", re.DOTALL)
 _SECRET_OPTION = re.compile(rf"--{_SECRET_NAME}")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 class StackReader:
+    """Reads the host's and each GPU's part of the stack."""
+
     def __init__(self, configuration: Configuration) -> None:
         self._sysroot = os.path.realpath(configuration.sysroot).rstrip("/")
         self._timeout = configuration.settings.telemetry.timeout
@@ -65,7 +67,7 @@ def environment_stack(environment: Environment, software: Software | None) -> St
 
 
 def is_same_build(one: Software, other: Software) -> bool:
-    """Whatever their variables, which a wrapper may set anew for each worker."""
+    """Whether two workers ran the same software. Variables are ignored, as a wrapper may vary them."""
     installed = [
         {key: value for key, value in each.components.items() if not key.startswith("variable.")}
         for each in (one, other)
@@ -82,13 +84,13 @@ def host_digest(host: Stack) -> str:
 
 
 def driver_readings(host: Stack, gpu: Stack) -> Stack:
-    """The steady part of what a driver tells, any of which is missing while a GPU sleeps or fails."""
+    """The stable values that the driver reports. Any may be missing while a GPU sleeps or fails."""
     told = gpu | {key: value for key, value in host.items() if key == _FROM_THE_DRIVER}
     return {key: value for key, value in told.items() if key not in _VOLATILE}
 
 
 def _without_secrets(argv: Sequence[str]) -> str:
-    """A container's command line may hand it a token."""
+    """The command line with possible secrets masked, since one for a container may pass a token."""
     return shlex.join(
         "…" if _SECRET_OPTION.fullmatch(previous) else _ASSIGNMENT.sub(r"\1…", _LOGIN.sub("…@", word))
         for previous, word in zip(("", *argv), argv, strict=False)

@@ -19,11 +19,13 @@ _RULING_OUT_ERROR = 0.05
 _SLOW_TRIMMED = 1 / 3
 _FAST_TRIMMED = 0.1
 _MOST_FREEDOM = 60
-# Keeps the ends of a hopeless interval finite.
+# Keeps the ends of a very wide interval finite.
 _WIDEST = math.log(1e6)
 
 
 class Estimate(NamedTuple):
+    """A change of speed: its ratio, its confidence interval, and what may be concluded from them."""
+
     pace: Pace
     # Speed after over speed before, and its interval.
     ratio: float
@@ -40,7 +42,10 @@ class _Trimmed(NamedTuple):
 def estimate_speed(
     before: Sequence[float], after: Sequence[float], *, cases: int, threshold: float, drift: float = 0.0
 ) -> Estimate:
-    """From seconds a call. `drift` is the relative noise that all the workers of one side have in common."""
+    """Estimate the change of speed from each worker's seconds per call.
+
+    `drift` is the relative noise that all the workers of one side have in common.
+    """
     old, new = _trim(before), _trim(after)
     shift = old.mean - new.mean
     error = math.sqrt(old.variance_of_mean + new.variance_of_mean + drift**2)
@@ -59,7 +64,7 @@ def estimate_speed(
 
 
 def typical_seconds(seconds: Sequence[float]) -> float:
-    """The figure that a comparison's ratio is made of."""
+    """The trimmed geometric mean, from which a comparison's ratio is made."""
     return math.exp(_trim(seconds).mean)
 
 
@@ -74,7 +79,7 @@ def _trim(seconds: Sequence[float]) -> _Trimmed:
 
 
 def _degrees_of_freedom(variance: float, *sides: _Trimmed) -> int:
-    """Welch and Satterthwaite's, in which the drift counts as known."""
+    """The Welch-Satterthwaite degrees of freedom, with the drift's variance taken as known."""
     spread = sum(side.variance_of_mean**2 / (side.kept - 1) for side in sides)
     return max(1, int(min(_MOST_FREEDOM, variance**2 / spread))) if spread else _MOST_FREEDOM
 

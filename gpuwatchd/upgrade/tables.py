@@ -13,6 +13,8 @@ _CELL_CHARACTERS = 400
 
 
 class Table(NamedTuple):
+    """A titled table of plain text."""
+
     title: str
     headings: tuple[str, ...]
     rows: list[tuple[str, ...]]
@@ -95,7 +97,7 @@ def _some_of(cases: Sequence[str]) -> str:
 
 
 def _by_gpu(rows: Iterable[tuple[str | None, tuple[str | None, ...]]]) -> list[tuple[str | None, ...]]:
-    """What is the same on several GPUs is said once."""
+    """Merge the rows that are the same on several GPUs, and list those GPUs in a last column."""
     gpus = defaultdict(list)
     for gpu, row in rows:
         gpus[row].append(gpu)

@@ -46,7 +46,7 @@ class _Trial:
     results: dict[str, tuple[Result, ...]]
     watch: TimingSeries | None = None
     obstacle: str | None = None
-    # As each of its workers found it.
+    # The software that each of its workers reported.
     software: set[Software] = field(default_factory=set)
 
     @property
@@ -56,7 +56,7 @@ class _Trial:
     def note(self, probe_run: ProbeRun) -> None:
         self.software.update(filter(None, [probe_run.software]))
         for probe in set(probe_run.probes).intersection(self.pending):
-            # What failed before an interruption is not forgiven by the next attempt.
+            # A failure from before an interruption stands, even if the next attempt passes.
             failures = [result for result in self.results.get(probe, ()) if result.counts]
             self.results[probe] = (
                 *failures,
@@ -69,7 +69,7 @@ class _Trial:
             self.obstacle = probe_run.interruption
 
     def run(self, gpu: Gpu, software: Software | None) -> Run:
-        """`software` is what the snapshot says that it ran."""
+        """The finished run, marked as not measured if any worker ran another build than `software`."""
         watch = self.watch or TimingSeries(self.environment, [])
         if software and not all(is_same_build(each, software) for each in self.software | watch.software):
             return Run(gpu=gpu.id, environment=self.environment.name, not_measured=_UPGRADED)
@@ -154,7 +154,10 @@ def findings_about(
 
 
 def _left_out(engine: Engine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
-    """Not a card that is lost or that another driver has taken, which an upgrade may have caused."""
+    """The GPUs that were left out by choice.
+
+    A card that is lost or that another driver has taken is not among them: an upgrade may have caused that.
+    """
     chosen = {gpu.id for gpu in gpus}
     excluded = [name.lower() for name in engine.configuration.settings.exclude]
     return tuple(
@@ -165,6 +168,8 @@ def _left_out(engine: Engine, gpus: Sequence[Gpu]) -> tuple[str, ...]:
 
 
 class _Taking:
+    """The work in progress for `take_snapshots`: the probes, then the timings, with waits for busy GPUs."""
+
     def __init__(
         self,
         engine: Engine,
@@ -174,7 +179,7 @@ class _Taking:
         on_change: Callable[[], None],
     ) -> None:
         self._on_change = on_change
-        # The daemon has its next round to think of, and comes back by itself.
+        # The daemon does not wait: that would delay its next round, and it retries by itself.
         wait = 0.0 if plan.unattended else float(engine.configuration.settings.upgrade.wait)
         self._engine = engine
         self._gpus = gpus
@@ -258,7 +263,10 @@ class _Taking:
 
     @contextlib.contextmanager
     def _after_a_wait(self, gpus: Sequence[Gpu], obstacle: str | None = None) -> Iterator[None]:
-        """Around another attempt, whose time counts too, or slow refusals would multiply the limit."""
+        """Wait, then let the caller try again.
+
+        The attempt's time counts against the limit too, or slow refusals would multiply it.
+        """
         began = time.monotonic()
         for gpu in gpus:
             trials = self.trials[gpu.id]

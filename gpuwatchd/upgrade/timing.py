@@ -47,7 +47,7 @@ class TimingSeries:
                 self._passes[result.key, tuple(result.shape.values())].append(result)
         if failures := [result for result in probe_run.results if result.counts]:
             self.failures += failures
-            # Whatever broke is not provoked another dozen times.
+            # A case that failed is not run again in the remaining workers.
             broken = {result.key for result in failures}
             hopeless = probe_run.wedged or any(result.hung or result.case == STARTUP for result in failures)
             self.cases = [c for c in self.cases if not hopeless and f"{c.probe}/{c.name}" not in broken]
@@ -57,7 +57,7 @@ class TimingSeries:
 
 
 def reached_rungs(results: Sequence[Result], *, small: bool) -> dict[str, int]:
-    """By case: the highest rung of its ladder on which it passed."""
+    """By throughput case: the largest shape that passed, as its index (rung) in the probe's `ladder`."""
     reached: dict[str, int] = {}
     for result in results:
         if THROUGHPUT in result.case and result.outcome == "pass":
@@ -79,7 +79,7 @@ def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
 
 
 def time_gpu(engine: Engine, gpu: Gpu, watches: Sequence[TimingSeries], plan: RoundPlan) -> str | None:
-    """Give each stopwatch its workers, in turns. Return why that had to stop early, if it had to."""
+    """Run the workers of each series, alternating between series. Return why it stopped early, if it did."""
     wanted = engine.configuration.settings.upgrade.workers
     if not any(watch.cases for watch in watches):
         return None
@@ -118,7 +118,7 @@ def _run_worker(
     probe_run = probe_runner.probe_run(watch.cases, {})
     lease.note_survivors(probe_runner.survivors)
     if any(result.failed for result in probe_run.results):
-        # As unfinished, because passing a few of a probe's cases proves nothing about the others.
+        # Recorded as unfinished, because passing a few of a probe's cases proves nothing about the others.
         engine.rounds.record_failures(replace(probe_run, unfinished=frozenset(probe_run.probes)))
     if probe_run.interruption and not any(result.counts for result in probe_run.results):
         return probe_run.interruption

@@ -20,7 +20,7 @@ _FORESEEN_FAILURES = ("hsa_exception", "blas_init_failed", "wrong_result", "cras
 
 
 class _Part:
-    """Families that are made, and so rendered, again only when their source has changed."""
+    """A cached group of families, rebuilt and rendered again only when its source has changed."""
 
     def __init__(self) -> None:
         self._source: object = None
@@ -29,13 +29,13 @@ class _Part:
     def families(self, source: object, make: Callable[[], Iterable[Family]]) -> list[Family]:
         if source != self._source:
             self._families = list(make())
-        # Even if equal, so that the next comparison is one of identities and the old one can be freed.
+        # Stored even if equal, so that the next comparison is by identity and the old one can be freed.
         self._source = source
         return self._families
 
 
 class MetricsCollector:
-    """Makes the families of each state. Most change only with a round, and are kept across readings."""
+    """Builds a state's metric families, reusing across samples those that change only with a round."""
 
     def __init__(self) -> None:
         self._counters, self._comparisons, self._probes = _Part(), _Part(), _Part()

@@ -13,7 +13,7 @@ _END_OF_OPENMETRICS = b"# EOF\n"
 
 
 class Family:
-    """One metric and its series, as a collector for prometheus-client. It does not change."""
+    """One immutable metric with its series, which acts as a collector for prometheus-client."""
 
     def __init__(self, name: str, metric: Metric) -> None:
         self.name = name

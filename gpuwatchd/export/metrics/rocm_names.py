@@ -19,7 +19,7 @@ _GAUGES = {
 # What rocm-smi calls the one unlabelled sensor of an old driver.
 _LOCATIONS = {"temp1": "sensor1"}
 
-# A gauge, the values of its labels beside `card`, and its own.
+# A gauge's name, the values of its labels other than `card`, and the sample's value.
 _Row = tuple[str, tuple[str, ...], float | None]
 
 
@@ -40,7 +40,10 @@ def rocm_families(status: Status, tool: RocmNames) -> list[Family]:
 
 
 def _devices(status: Status) -> list[Gpu]:
-    """As AMD's tools number them: whatever amdgpu drives, by PCI address, with partitions for their card."""
+    """The devices in the order in which AMD's tools number them.
+
+    That is whatever amdgpu drives, by PCI address, with a card's partitions in place of the card.
+    """
     driven = (*status.gpus, *(gpu for gpu in status.unmanaged if gpu.render_node))
     parents = {gpu.parent for gpu in driven}
     devices = (gpu for gpu in driven if gpu.vendor == "amd" and gpu.id not in parents)

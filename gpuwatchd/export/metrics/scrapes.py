@@ -16,7 +16,7 @@ _GZIP_LEVEL = 1
 
 
 class Format(NamedTuple):
-    """How a scraper wants the body."""
+    """The format and the compression that a scraper asks for."""
 
     openmetrics: bool = False
     gzip: bool = False
@@ -38,7 +38,7 @@ class Scrapes:
         self._replies = {each: _reply(families, each) for each in formats}
 
     def reply(self, wanted: Format, names: Collection[str] = ()) -> Reply:
-        """With `names`, only those metrics."""
+        """The reply in the `wanted` format. With `names`, it has only those metrics."""
         if names:
             return _reply([each for each in self._families if each.name in names], wanted)
         if wanted not in self._replies:

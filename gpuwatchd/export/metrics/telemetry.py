@@ -9,7 +9,7 @@ from gpuwatchd.export.metrics.families import Family, family
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import Readings
 
-# The values of a series' labels, and its own.
+# A series' label values, and its sample's value.
 _Row = tuple[tuple[str, ...], float | None]
 _Rows = Callable[[Readings], Iterable[_Row]]
 

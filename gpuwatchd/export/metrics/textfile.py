@@ -11,12 +11,16 @@ from gpuwatchd.state.storage.folder import write_atomically
 
 _STUCK_SECONDS = 30
 _CLOSE_SECONDS = 5
-# Its input ends however the daemon dies. It outlasts the SIGTERM that systemd then sends to the whole unit.
+# A shell that waits on a pipe from the daemon, which closes however the daemon dies. It ignores the SIGTERM
+# that systemd then sends to the whole unit.
 _REMOVE_AT_OUR_DEATH = 'trap "" HUP INT TERM; read -r _; rm -f -- "$@"'
 
 
 class Textfile:
-    """Writes on a thread of its own, so that a dead file server stalls nothing else."""
+    """Keeps the metrics file up to date, and removes it when the daemon stops or dies.
+
+    It writes on a thread of its own, so that a dead file server stalls nothing else.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -69,7 +73,8 @@ class Textfile:
             self._remover.communicate()
 
     def _write(self, text: bytes) -> None:
-        # node_exporter is another user, whatever our umask. The file is too short-lived to be worth a sync.
+        # node_exporter runs as another user, so the mode ignores our umask. The file is too short-lived to be
+        # worth a sync.
         draft = os.path.basename(self._draft)
         write_atomically(
             Path(self.path), text, replace=True, like_folder=False, mode=0o644, draft=draft, sync=False
@@ -81,14 +86,14 @@ class Textfile:
         try:
             os.unlink(self.path)
         except OSError:
-            # A folder that is no longer ours to change may still hold our file.
+            # If the folder is no longer writable, our file in it can still be emptied.
             with contextlib.suppress(OSError):
                 os.close(os.open(self.path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK))
 
     def _post_remover(self) -> None:
         if self._remover and self._remover.poll() is None:
             return
-        # Without one, the file's timestamp series still tells of a dead daemon.
+        # If it cannot start, the timestamp series in the file still reveals a dead daemon.
         with contextlib.suppress(OSError):
             self._remover = subprocess.Popen(
                 ["/bin/sh", "-c", _REMOVE_AT_OUR_DEATH, "gpuwatchd-textfile", self.path, self._draft],

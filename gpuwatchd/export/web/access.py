@@ -20,7 +20,7 @@ _MAX_TOKEN_CHARACTERS = 4096
 
 @dataclass(frozen=True)
 class Access:
-    """The TLS context, the allowed client names and the token, each of which is optional."""
+    """The rules for HTTP clients: a TLS context, allowed client names and a token, each optional."""
 
     tls: ssl.SSLContext | None = None
     client_names: frozenset[str] = frozenset()
@@ -96,7 +96,8 @@ def _tls_context(settings: ServingSettings) -> ssl.SSLContext:
     _load_identity(context, settings.certificate_file, settings.key_file)
     if settings.client_ca_file:
         _load_certificates(context, "client_ca_file", settings.client_ca_file)
-        # Demanded with each request instead, because /healthz must answer a kubelet, which has none.
+        # Each request is checked for a certificate instead, because /healthz must answer a kubelet, which has
+        # none.
         context.verify_mode = ssl.CERT_OPTIONAL
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return context

@@ -27,7 +27,7 @@ _TOO_LONG = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 _HEADERS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store", "Allow": "GET, HEAD"}
 
-# It has a line for each bad client, so anyone who can connect could fill the log.
+# Tornado logs a line for each bad client, so anyone who can connect could fill the log.
 logging.getLogger("tornado.general").disabled = True
 
 # How far a client has come: it has sent nothing, has yet to make an allowed request, or has made one.
@@ -45,7 +45,7 @@ class Server(Protocol):
 
 
 class _Stream(IOStream):
-    """Tells a client that its request is too long, where Tornado would only hang up."""
+    """A Tornado stream that tells a client when its request is too long, where Tornado would only hang up."""
 
     def close_fd(self) -> None:
         if isinstance(self.error, UnsatisfiableReadError):
@@ -55,7 +55,7 @@ class _Stream(IOStream):
 
 
 class _TlsStream(_Stream, SSLIOStream):
-    """The same over TLS."""
+    """`_Stream` over TLS."""
 
 
 class Connection(httputil.HTTPServerConnectionDelegate):
@@ -80,13 +80,13 @@ class Connection(httputil.HTTPServerConnectionDelegate):
 
     @property
     def certificate(self) -> dict[str, Any] | None:
-        """The client's, as TLS has verified it."""
+        """The client's certificate, if TLS has verified one."""
         with contextlib.suppress(OSError):
             return self._socket.getpeercert() if isinstance(self._socket, ssl.SSLSocket) else None
         return None
 
     def retire(self) -> None:
-        """Close as soon as that cuts no exchange short."""
+        """Close the connection as soon as that interrupts no request or reply."""
         if self.stage == "admitted" and not self._is_sending:
             self.drop()
         elif self.stage != "silent":
@@ -98,7 +98,7 @@ class Connection(httputil.HTTPServerConnectionDelegate):
             self._socket.close()
         else:
             if self._is_sending:
-                # Or the kernel would keep what the client has not read.
+                # Reset, or the kernel would keep the data that the client has not read.
                 with contextlib.suppress(OSError):
                     self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._stream.close()
@@ -133,7 +133,7 @@ class Connection(httputil.HTTPServerConnectionDelegate):
         with contextlib.suppress(StreamClosedError):
             await http.write_headers(status, headers)
             if request.method != "HEAD":
-                # Apart from the headers, to which it would be copied: slow readers share one rendering.
+                # Tornado would copy a body written with the headers. This way slow readers share one.
                 await http.write(reply.body)
         self._is_sending, self.deadline = False, self._loop.time() + _IDLE_SECONDS
         if self._is_last_request:

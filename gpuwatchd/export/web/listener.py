@@ -9,7 +9,8 @@ from collections.abc import Callable
 from gpuwatchd.config.address import parse_address
 from gpuwatchd.model.errors import UsageError
 
-# So few that a burst of newcomers cannot push out a client before its request has been read.
+# Per pass of the event loop. Few, so that a burst of new connections cannot evict a client before its request
+# has been read.
 _ACCEPTS_PER_TURN = 2
 _SHORTAGE_SECONDS = 0.1
 
@@ -38,7 +39,7 @@ def bound_address(listener: socket.socket) -> str:
 
 
 class Acceptor:
-    """Calls `welcome` with each new non-blocking socket and its peer's address."""
+    """Accepts connections, and calls `welcome` with each non-blocking socket and its peer's address."""
 
     def __init__(self, listener: socket.socket, welcome: Callable[[socket.socket, str], None]) -> None:
         self.listener = listener

@@ -1,8 +1,8 @@
 """The read-only HTTP server: routes, access, and the limits that keep one client from delaying another.
 
 Tornado has no limit on connections, and they share the descriptors that the database and the workers need.
-Clients at each stage have a limit of their own. So silent ones push out only other silent ones,
-and those stuck in a handshake or a request never cost a scrape its connection.
+Each `Stage` has a connection limit of its own. So clients that have sent nothing evict only each other, and
+those stuck in a handshake or a request never cost a scrape its connection.
 """
 
 import asyncio
@@ -42,7 +42,7 @@ class HttpServer:
         self._acceptor: Acceptor | None = None
         # As configured. None while no port is open.
         self._address: str | None = None
-        # In each, the one that has gone longest without progress comes first.
+        # Within a stage, the client that has gone longest without progress comes first.
         self._clients: dict[Stage, dict[Connection, None]] = {stage: {} for stage in get_args(Stage)}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _SHARE_OF_DESCRIPTORS
         room = int(descriptors / len(self._clients))
@@ -57,7 +57,7 @@ class HttpServer:
         return f"{'https' if self.access.tls else 'http'}://{bound_address(self._acceptor.listener)}"
 
     def serve(self, address: str | None, access: Access, listener: socket.socket | None = None) -> None:
-        """Start, or change how. If the address cannot be had, everything stays as it was."""
+        """Start serving, or change the address or the access rules. If binding fails, nothing changes."""
         has_moved = address != self._address
         if has_moved:
             self._move(address, listener)
@@ -94,7 +94,7 @@ class HttpServer:
             return Reply(500, b"gpuwatchd failed; see its log\n")
 
     def place(self, client: Connection, stage: Stage | None) -> None:
-        """Note a client's progress or, with no stage, its end."""
+        """Move a client to the end of `stage`, or forget it if that is None."""
         if client.stage:
             del self._clients[client.stage][client]
         client.stage = stage
@@ -102,7 +102,8 @@ class HttpServer:
             return
         others = self._clients[stage]
         if len(others) >= self._room:
-            # One host's flood costs no other host a connection.
+            # At the limit, the address with the most connections loses the one that has gone longest without
+            # progress. So one host's flood costs no other host a connection.
             crowds = Counter(other.peer for other in others)
             max(others, key=lambda other: crowds[other.peer]).drop()
         others[client] = None

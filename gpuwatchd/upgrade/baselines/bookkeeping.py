@@ -1,4 +1,4 @@
-"""What a measurement, a change of stack and an operator do to a baseline."""
+"""How a baseline is updated by a measurement, a change of stack, or an operator's acceptance."""
 
 import contextlib
 from collections import Counter
@@ -37,7 +37,7 @@ _VALUE_CHARACTERS = 120
 
 @dataclass(frozen=True)
 class Measurement:
-    """One environment on one GPU, and the file that holds it."""
+    """A snapshot of one environment on one GPU, and the file that it is stored in."""
 
     gpu: Gpu
     snapshot: Snapshot
@@ -53,13 +53,17 @@ class Measurement:
 
 @dataclass(frozen=True)
 class SeenStack:
-    """What can be seen of a baseline's stack now. What is missing, then or now, is no change."""
+    """The current stack, as far as it can be read, to compare with a baseline's.
+
+    A reading that is missing on either side does not count as a change.
+    """
 
     host: Stack
     gpu: Stack
     # None until a worker has reported it.
     environment: Stack | None
-    # Only where no worker gets that far, so that its files alone can show an upgrade.
+    # The stamp of the environment's files. Set only if workers fail to start, when nothing else can show an
+    # upgrade.
     installation: str | None
 
     def applied_to(self, baseline: Baseline) -> Baseline:
@@ -112,15 +116,18 @@ def accept(transaction: Transaction, baseline: Baseline, *, by: str, reason: str
 
 @dataclass(frozen=True)
 class Bookkeeper:
+    """Records measurements in a transaction: compares each, updates its baseline and raises slowdowns."""
+
     transaction: Transaction
     files: BaselineFiles
     settings: UpgradeSettings
-    # All that are configured now.
+    # All the probes that are configured now.
     probes: Sequence[str]
     # How many measurements were made together.
     family: int
 
     def enter(self, baseline: Baseline | None, new: Measurement, identical_gpus: Sequence[Run]) -> None:
+        """Record `new`. With no `baseline` yet, it becomes the first one."""
         run = new.run
         baseline = baseline or _first_baseline(new)
         baseline = replace(
@@ -202,7 +209,10 @@ class Bookkeeper:
         return replace(baseline, file=new.file, settled_file=None, taken=new.started, slow_cases=())
 
     def _with_later_findings(self, baseline: Baseline, before: Snapshot) -> Snapshot:
-        """A baseline may be months old, and what came or went before the upgrade is not its doing."""
+        """`before`, with its non-probe findings taken from the last measurement of the old stack.
+
+        A baseline may be months old, and the upgrade did not cause what came or went in the meantime.
+        """
         with contextlib.suppress(UsageError):
             if baseline.settled_file:
                 settled = self.files.snapshot(baseline.settled_file)
@@ -219,7 +229,10 @@ class Bookkeeper:
         return before
 
     def _without_baseline(self, baseline: Baseline, why: str) -> Baseline:
-        """The measurement may be a regressed one, so it takes the lost baseline's place only if accepted."""
+        """Record that the baseline's file is lost.
+
+        The new measurement may be a regressed one, so it becomes the baseline only if accepted.
+        """
         status = ComparisonStatus(
             gpu=baseline.gpu,
             environment=baseline.environment,
@@ -258,7 +271,10 @@ class Bookkeeper:
 
 
 def _proves_no_recovery(repeat: Comparison, regression: ComparisonStatus) -> bool:
-    """Repeated often enough, a slowdown near the threshold would slip under it by chance."""
+    """Whether a repeated comparison fails to show that a regression is over.
+
+    Repeated often enough, a slowdown near the threshold would slip under it by chance.
+    """
     slower = {(speed.probe, speed.case) for speed in regression.speeds if speed.pace == "slower"}
     still_behind = any(
         (speed.probe, speed.case) in slower and speed.ratio < 1 - repeat.threshold / 2

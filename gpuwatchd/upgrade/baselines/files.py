@@ -1,4 +1,4 @@
-"""The daemon's measurements and comparisons, which are too large for the state that it keeps in memory."""
+"""The files for the daemon's measurements and comparisons, which are too large for the state in memory."""
 
 import contextlib
 import re
@@ -20,7 +20,10 @@ _OURS = re.compile(r"(snapshot|comparison)-[0-9a-f]{16}\.json")
 
 
 class BaselineFiles:
-    """A file is written before the state names it and never changes, so a crash leaves only a stray one."""
+    """The `baselines` folder of stored snapshots and comparisons.
+
+    A file is written before the state names it and never changes, so a crash leaves only a stray one.
+    """
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir

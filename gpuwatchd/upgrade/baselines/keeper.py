@@ -31,7 +31,7 @@ from gpuwatchd.upgrade.taking import take_snapshots
 
 logger = logging.getLogger(__name__)
 
-# Within a full interval, this many finished measurements of a GPU may follow each other without a rest.
+# Within a full interval, a GPU may finish this many measurements before the back-off starts.
 _WITHOUT_BACKOFF = 3
 
 
@@ -85,12 +85,12 @@ class BaselineKeeper:
         return set(changed)
 
     def due(self, may_start: Callable[[Gpu], bool]) -> dict[Gpu, _Due]:
-        """`may_start` tells whether a GPU that has no baseline should get one now."""
+        """The GPUs to measure. `may_start` tells whether one that has no baseline should get it now."""
         found = ((gpu, self._due(gpu, may_start)) for gpu in self._engine.host.probeable())
         return {gpu: due for gpu, due in found if due}
 
     def measure(self, due: dict[Gpu, _Due], plan: RoundPlan, on_change: Callable[[], None]) -> bool:
-        """Measure idle GPUs that are due for the same. Return whether there were any."""
+        """Measure the idle GPUs that are due for the same work. Return whether there were any."""
         engine = self._engine
         allowed = (gpu for gpu in due if self.backoff.allows(gpu.id))
         free = list(filter(engine.leases.is_free, allowed))
@@ -118,14 +118,14 @@ class BaselineKeeper:
     def _measure(
         self, gpus: list[Gpu], environments: list[Environment], plan: RoundPlan, on_change: Callable[[], None]
     ) -> list[Gpu]:
-        """Return those that were measured to the end."""
+        """Return the GPUs that were measured to the end in every environment."""
         engine, started = self._engine, time.time()
         installations = {each.name: installation_stamp(each) for each in environments}
         name = time.strftime("daemon-%Y-%m-%dT%H:%M")
         [whole] = take_snapshots(
             engine, gpus, [(name, environments)], plan, self._earlier_timings, on_change=on_change
         )
-        # What was upgraded while it ran is neither the old stack nor the new.
+        # A measurement during which the stack changed describes neither the old stack nor the new.
         changed = self.notice_changes()
         parts = (
             (gpu, narrowed(whole, gpus=[gpu.id], environments=[each.name]))

@@ -19,6 +19,8 @@ _YARDSTICKS = {
 
 
 class Slowdown(NamedTuple):
+    """The cases that are slow on a GPU, followed from one measurement to the next."""
+
     # Slower now, or slower before and not shown to have recovered.
     cases: tuple[str, ...]
     # Slower for the second time running.
@@ -26,7 +28,7 @@ class Slowdown(NamedTuple):
 
 
 def speeds_against(others: Sequence[Run], run: Run, threshold: float) -> list[Speed]:
-    """Each case beside the middle one of `others`, so that one fast or slow identical GPU decides nothing."""
+    """Each case's median speed ratio against `others`, so that one fast or slow GPU decides nothing."""
     by_case: dict[str, list[Speed]] = {}
     for other in others:
         timings = common_timings(other, run)

@@ -34,7 +34,7 @@ def gpu_causes(gpu: GpuStatus, status: Status) -> list[str]:
 
 
 def gpu_remarks(gpu: GpuStatus) -> list[str]:
-    """What explains a GPU's verdict, apart from its findings."""
+    """What explains a GPU's health, apart from its findings."""
     remarks = (
         "its probes passed" if gpu.health == "healthy" else None,
         gpu.missing_evidence if gpu.health == "unknown" else None,
@@ -71,7 +71,7 @@ def finding_groups(status: Status) -> list[list[Condition]]:
 
 
 def finding_remarks(group: Sequence[Condition], now: float) -> list[str]:
-    """Where a group of findings holds, whose problem it is and for how long."""
+    """Where a group of findings applies, whose problem it is and how long it has lasted."""
     first = group[0]
     remarks = (
         ", ".join(dict.fromkeys(found.gpu or "host" for found in group)),
