@@ -1,1 +1,1 @@
-"""Pure judgement: evidence in, findings and health out."""
+"""Pure functions that judge evidence (probe results, readings and logs) and give findings and health."""

@@ -1,4 +1,4 @@
-"""Sharpening the blame for a probe's failure by what else ran, and by what failed before."""
+"""Refines the blame for a probe's failure, from the round's other probe runs and from earlier failures."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -21,13 +21,16 @@ _ENVIRONMENT_ADVICE = (
 
 @dataclass(frozen=True, kw_only=True)
 class Controls:
-    """How a failing case fared elsewhere. A round and `isolate` both reach their blame through this."""
+    """How a failing case fared on other GPUs and in other environments, and the blame that follows.
+
+    A round and `isolate` both decide their blame with this class.
+    """
 
     identical_gpu_passes: bool
     other_environment_passes: bool
     # The same environment fails alike on another GPU, or on the CPU.
     fails_elsewhere: bool
-    # Earlier evidence that speaks for this card, without proving the stack at fault.
+    # Other evidence that the card may be sound, which does not prove the stack at fault.
     earlier_doubt: bool
     # The difference was seen often enough to act on.
     confirmed: bool
@@ -37,19 +40,20 @@ class Controls:
         if self.identical_gpu_passes:
             in_doubt = self.fails_elsewhere or self.earlier_doubt or self.other_environment_passes
             return "hardware" if self.confirmed and not in_doubt else "undetermined"
-        # One wrong number proves nothing by another environment's passing: that is how a bad card looks too.
+        # Unless the failure is confirmed, a pass in another environment proves nothing: a bad card that
+        # fails only now and then gives the same results.
         only_here = self.confirmed and self.other_environment_passes
         return "stack" if self.fails_elsewhere or only_here else "undetermined"
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoundContext:
-    """What a probe run is judged beside."""
+    """The other evidence for judging a probe run: the round's runs and the existing conditions."""
 
     round_probe_runs: Sequence[ProbeRun]
     # The names of all configured environments, whether they took part or not.
     environments: Collection[str]
-    # Those that earlier probes raised, on any GPU.
+    # The conditions that earlier probes raised, on any GPU.
     conditions: Sequence[Condition]
 
 
@@ -65,7 +69,7 @@ class RoundControls:
             for each in around.conditions
             if (each.environment, each.cause, each.subject) == (environment, cause, subject)
         ]
-        # All GPUs share one run of multi_gpu, so they are no witnesses for each other.
+        # All GPUs share one run of multi_gpu, so they cannot be controls for each other.
         alone = results[0].probe != MULTI_GPU
         cards = [
             o
@@ -107,6 +111,7 @@ class RoundControls:
 
 
 def sharpen(found: Finding, probe_run: ProbeRun, controls: RoundControls) -> Finding:
+    """Return `found` with its cause, blame, severity and advice revised by what the controls show."""
     cause, summary, advice = found.cause, found.summary, found.advice
     blame: Blame = found.blame
     severity: Severity = found.severity
@@ -136,7 +141,7 @@ def _may_be_the_environment(cause: str, probe_run: ProbeRun, controls: RoundCont
     contradicted = cause == "driver_not_loaded" and probe_run.gpu.vendor != "cpu"
     if contradicted or controls.environments_passing or probe_run.environment.kind == "command":
         return True
-    # A round that was cut short neither starts a drain nor takes one back.
+    # A round that was cut short must neither start a drain nor end one.
     established = controls.earlier is not None and controls.earlier.severity == "critical"
     return not (controls.every_environment_fails or established)
 

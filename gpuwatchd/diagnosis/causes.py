@@ -15,11 +15,13 @@ Clearing = Literal[
     "reading", "probe", "reboot", "reset_then_probe", "quiet", "operator", "stack_change", "event"
 ]
 
-# One bad image must page someone, not drain a cluster.
+# Only these blames can be critical: one bad image must page someone, not drain a cluster.
 MAY_BE_CRITICAL: tuple[Blame, ...] = ("hardware", "driver")
 
 
 class Cause(Section, frozen=True, kw_only=True):
+    """One entry of causes.toml: a kind of failure, with the defaults for its findings and what clears it."""
+
     blame: Blame
     severity: Severity
     # Any one of these ends the condition. An "event" never becomes a condition.

@@ -1,4 +1,4 @@
-"""From what the bus and the drivers say about a GPU to findings."""
+"""Findings for a GPU whose state, as the bus and the drivers report it, is a fault."""
 
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.findings import Finding
@@ -21,7 +21,7 @@ _CAUSES: dict[GpuState, str] = {
 
 
 def just_booted(sample: HostSample) -> bool:
-    """Drivers and the fabric manager may still be starting."""
+    """Whether the host booted so recently that drivers and the fabric manager may still be starting."""
     return sample.uptime_seconds is not None and sample.uptime_seconds < _BOOT_GRACE_SECONDS
 
 

@@ -1,4 +1,4 @@
-"""From conditions and evidence to health."""
+"""Derives health from conditions, and decides whether stored probe results still count as evidence."""
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ def worst(states: Iterable[Health]) -> Health:
 def stack_fingerprint(
     gpu: Gpu, kernel: str | None, environment: Environment, software: Software | None
 ) -> str:
-    """Changes whenever a passed probe stops being evidence about what users get."""
+    """A hash of the stack. When it changes, earlier passes stop being evidence about what users get."""
     versions = software and (software.python, software.torch, software.runtime, software.transformers)
     parts = (kernel, gpu.driver, gpu.vbios, environment.argv, sorted(environment.variables.items()), versions)
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
@@ -37,7 +37,7 @@ def stack_fingerprint(
 def missing_probe_evidence(
     records: Sequence[ProbeRecord | None], boot_id: str | None, stack: str
 ) -> str | None:
-    """What one environment's records, one for each required probe, fail to show."""
+    """Why one environment's records, one for each required probe, are not current evidence; else None."""
     present = [record for record in records if record and record.stack]
     if len(present) < len(records):
         return "not probed yet"
@@ -49,9 +49,9 @@ def missing_probe_evidence(
 
 
 def predates_layers(records: Mapping[str, ProbeRecord | None]) -> bool:
-    """Whether these records, by probe, are from a release without that probe.
+    """Whether these records, by probe, are from a release without the layers probe.
 
-    Upgrading gpuwatchd must not take the verdict from a GPU whose job will keep it busy for days.
+    Upgrading gpuwatchd must not make a GPU's health unknown while a job keeps it busy for days.
     """
     results = [result for record in records.values() if record for result in record.results]
     revisions = {result.revision for result in results if result.outcome == "pass"}

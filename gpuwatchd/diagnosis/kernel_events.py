@@ -1,4 +1,4 @@
-"""Which of the kernel's messages say something lasting about a GPU."""
+"""Decides which kernel log messages raise a condition, on which GPU, and what clears it."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _DECIDED_BY_READINGS = ("driver_library_mismatch", "driver_not_loaded")
 
 
 def located(found: KernelFinding, gpus: Sequence[Gpu]) -> KernelFinding:
-    """A GPU's message that names no address can only be about the machine's one card."""
+    """Assign a GPU message that names no address to the machine's card, if there is only one."""
     cards = {gpu.pci_address for gpu in gpus if gpu.vendor != "cpu"}
     if found.gpu is None and len(cards) == 1 and found.blame != "host":
         return replace(found, gpu=cards.pop())
@@ -39,6 +39,6 @@ def lasting(found: KernelFinding, gpus: Sequence[Gpu]) -> KernelFinding | None:
 def clearing_of(found: Finding) -> tuple[str, ...]:
     cleared_by: list[str] = [*catalogue()[found.cause].cleared_by]
     if "reading" in cleared_by:
-        # Where no reading of this GPU can tell, the condition would otherwise never end.
+        # Some GPUs lack the reading that would clear it, and the condition would then never end.
         cleared_by += ["reboot"] if found.severity == "critical" else ["reboot", "quiet"]
     return tuple(dict.fromkeys(cleared_by))

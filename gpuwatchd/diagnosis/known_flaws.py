@@ -17,20 +17,20 @@ _MASKED = ("padded", "sliding_window", "many_short", EMPTY_ROWS, NEGATIVE_SCORES
 
 @dataclass(frozen=True)
 class _Failure:
-    """What the flaws are told apart by."""
+    """The facts about a wrong result that tell the known flaws apart."""
 
     variant: str
-    # The one that the case asked for, and the one that ran.
+    # The attention backend that the case asked for, and the one that ran.
     backends: tuple[str, str | None]
     has_window: bool
-    # The tensor that holds NaN where it was first wrong.
+    # The name of the wrong tensor, if its first wrong element is NaN.
     nan_in: str | None
     release: tuple[int, ...]
     # "cuda", "rocm" or "".
     runtime: str
 
     def ran_on(self, backend: str) -> bool:
-        # What torch says that it will pick is no promise, so its default may have been this one.
+        # torch may not use the backend that it says it will pick, so its default may have been this one.
         asked, chosen = self.backends
         return asked == backend or (asked == "default" and chosen != "math")
 
@@ -64,7 +64,8 @@ def _aotriton_mask(failure: _Failure) -> bool:
 
 
 def _negative_scores(failure: _Failure) -> bool:
-    # cuDNN 9.26 has the fix, and torch 2.14 ships with 9.24. Before 2.11 only a case that forces it meets it.
+    # cuDNN 9.26 has the fix, and torch 2.14 ships with 9.24. Before torch 2.11, only a case that forces
+    # cuDNN meets the bug.
     on_cudnn = failure.ran_on("cudnn") if failure.release >= (2, 11) else "cudnn" in failure.backends
     affected = failure.runtime == "cuda" and failure.release < (2, 15) and on_cudnn
     return affected and failure.variant == NEGATIVE_SCORES and failure.nan_in == "grad_query"
@@ -105,7 +106,10 @@ FLAWS = (
 
 
 def known_flaw_of(result: Result, options: Mapping[str, object] | None = None) -> KnownFlaw | None:
-    """`options` are the case's. Each flaw is a kernel's mistake with a mask, and so misses the formula."""
+    """The known flaw that explains a wrong result, if any. `options` are the case's.
+
+    Each flaw is a kernel's mistake with a mask, so it shows in the comparison with the float64 formula.
+    """
     mismatch = result.mismatch
     if mismatch is None or mismatch.method not in (None, "bound") or not (options or {}).get("mask", True):
         return None

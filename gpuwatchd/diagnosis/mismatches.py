@@ -1,4 +1,4 @@
-"""A wrong result in words: its first bad element, how the others lie, and how often it came."""
+"""Describes a wrong result: its first bad element, the pattern of the others, and how often it occurred."""
 
 from gpuwatchd.model.results import Mismatch, Result
 from gpuwatchd.model.text import printable

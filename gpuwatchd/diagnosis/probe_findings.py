@@ -15,11 +15,11 @@ from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 from gpuwatchd.worker.cases import COMPILE, SPECS
 
-# A finding's subject is its probe, with one of these after it where it is not about a confirmed failure.
+# A finding's subject is its probe. One of these is appended if it is not about a confirmed failure.
 UNREPEATED = "unrepeated"
 _IMPRECISE = "imprecise"
 _NO_COMPILER = "no-compiler"
-# The subject of what a worker printed beside its results.
+# The subject of findings about what a worker printed beside its results.
 OUTPUT = "output"
 _CASES_NAMED = 4
 
@@ -37,7 +37,10 @@ class ProbeFinding(Struct, frozen=True, kw_only=True):
 def judge_probe_run(
     probe_run: ProbeRun, around: RoundContext, *, stumbling: Collection[str], reset: bool
 ) -> list[ProbeFinding]:
-    """`stumbling` are the probes that are often flaky, and `reset` is whether the GPU was just reset."""
+    """Return one finding for each subject and cause in a probe run.
+
+    `stumbling` are the probes that are often flaky, and `reset` is whether the GPU was just reset.
+    """
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in probe_run.results:
         if subject := _subject(result):
@@ -111,7 +114,8 @@ def _clearing(found: Finding, suspends: bool, reproduced: bool) -> tuple[str, ..
     if suspends or found.cause == "silent_corruption":
         return ("operator",)
     if found.cause == "wrong_result":
-        # An error that came every time and goes with a new stack was the stack's. One that came once was not.
+        # A repeatable error that goes away with a new stack was the stack's fault. An error seen only once
+        # proves nothing by going away, so only an operator clears it.
         return ("operator", "stack_change") if reproduced or found.blame == "stack" else ("operator",)
     return ("reset_then_probe",) if found.cause == "ecc_uncorrectable" else ("probe",)
 
@@ -131,7 +135,7 @@ def _unrepeated(probe_run: ProbeRun, results: list[Result], often: bool) -> Prob
 
 
 def _compile_failure(probe_run: ProbeRun, results: list[Result]) -> ProbeFinding:
-    """Whatever goes wrong only under torch.compile is the stack's."""
+    """A failure under torch.compile is only a warning, and is blamed on the stack unless it is the host's."""
     first = results[0]
     found = probe_run.diagnoses[first.key]
     failure = finding(

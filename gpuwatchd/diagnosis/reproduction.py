@@ -1,4 +1,4 @@
-"""What probing this machine says about a failure in a job's log, and no more."""
+"""Decides whether probing this machine reproduces the failure in a job's log."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,9 +10,9 @@ from gpuwatchd.model.records import Event
 from gpuwatchd.model.status import Status
 from gpuwatchd.worker.cases import QUICK_PROBES, SPECS
 
-# A trap says nothing of where it came from, so every quick probe runs beside those that name it.
+# This trap does not say which kernel raised it, so every quick probe runs, plus those that name the cause.
 _FROM_ANY_KERNEL = "hsa_exception"
-# These probes do not compile, cross between GPUs or fill the host, so a pass says nothing here.
+# The probes that run do not compile, cross between GPUs or fill the host, so a pass says nothing about these.
 _BEYOND_THE_PROBES = (
     "collective_error",
     "interconnect_error",

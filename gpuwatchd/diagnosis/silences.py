@@ -41,7 +41,7 @@ def apply_silences(silences: Iterable[Silence], condition: Condition, gpu: Gpu |
         for silence in silences
         if silence.cause in (None, condition.cause) and _covers(silence, gpu, condition.environment)
     ]
-    # "" stands in where no case is involved, and only a silence without a case covers that.
+    # A condition without cases gets the key "", which only a silence without a case covers.
     matches = [
         next((silence for silence in relevant if _covers_case(silence, key)), None)
         for key in condition.cases or ("",)

@@ -19,9 +19,11 @@ _PYRSMI_ADVICE = (
 
 
 class TelemetryFindings(Struct, frozen=True, kw_only=True):
+    """The result of judging one sample: its findings, the updated trend, and what could be assessed."""
+
     findings: tuple[Finding, ...]
     trend: Trend
-    # The GPU ids (None for the host) and causes on which `findings` is the whole truth. For any other
+    # The pairs of GPU id (None for the host) and cause for which `findings` is complete. For any other
     # pair a reading was absent, and having no finding clears nothing.
     assessed: frozenset[tuple[str | None, str]]
 
@@ -53,7 +55,8 @@ def judge_telemetry(sample: HostSample, trend: Trend, thresholds: Thresholds) ->
 
 
 def _after_reboot(trend: Trend) -> dict[str, GpuTrend]:
-    # A narrowed link may hide until the GPU is next busy; everything else shows again at once or is over.
+    # Only a narrowed link is remembered across a reboot, since it may not show until the GPU is next busy.
+    # Every other problem shows again at once or is over.
     return {
         gpu_id: GpuTrend(uuid=before.uuid, raised=(PCIE_WIDTH,))
         for gpu_id, before in trend.gpus.items()

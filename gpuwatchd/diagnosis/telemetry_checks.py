@@ -1,4 +1,4 @@
-"""The checks on one GPU's readings. Each says nothing about what it could not read."""
+"""The checks on one GPU's readings. A check whose reading is absent neither raises nor clears anything."""
 
 from gpuwatchd.config.telemetry import Thresholds
 from gpuwatchd.diagnosis.causes import finding
@@ -9,9 +9,9 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 
 PCIE_WIDTH = ("pcie_error", "link width")
-# Not the power cap or software's own thermal control, which are a busy GPU's ordinary life.
+# Not the power cap or software thermal control, which are normal on a busy GPU.
 _HARDWARE_SLOWDOWNS = ("hardware_slowdown", "hardware_thermal", "power_brake")
-# Keeps a sensor that hovers at its limit from raising and clearing an alarm by turns.
+# Keeps a sensor that hovers at its limit from raising and clearing a condition over and over.
 _HYSTERESIS_CELSIUS = 3
 _BUSY_RATIO = 0.5
 
@@ -178,7 +178,7 @@ class GpuChecks:
     def _check_link_errors(self) -> None:
         links = [link for link in self._readings.links or () if link.errors]
         if links:
-            # Each on its own, since a link that comes back up would add its whole history to a sum.
+            # One counter for each link, since a link that comes back up would add its whole history to a sum.
             growth = sum(self._growth(f"link {link.name}", sum(link.errors.values())) for link in links)
             self._judge_rise("interconnect_error", "link errors", growth, self._thresholds.link_errors, None)
 

@@ -1,4 +1,4 @@
-"""What judging a reading needs to know of earlier ones."""
+"""The history of earlier readings that the telemetry checks need, such as how fast error counters rise."""
 
 import math
 
@@ -14,6 +14,8 @@ _LONGEST_GAP_SECONDS = 600.0
 
 
 class Counter(Struct, frozen=True, omit_defaults=True):
+    """An error counter's latest value, and its rises within the thresholds' window."""
+
     value: int
     seen: Timestamp
     # Each is a time and how much the counter rose then.
@@ -25,11 +27,15 @@ class Counter(Struct, frozen=True, omit_defaults=True):
 
 
 class Period(Struct, frozen=True):
+    """An unbroken span of a state, such as a slowdown: when it was first and last seen."""
+
     since: Timestamp
     seen: Timestamp
 
 
 class GpuTrend(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the telemetry checks remember about one GPU from one sample to the next."""
+
     uuid: str | None = None
     counters: dict[str, Counter] = {}
     slowdown: Period | None = None
@@ -40,19 +46,21 @@ class GpuTrend(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Trend(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The trends of all GPUs by GPU id, and the boot that they belong to."""
+
     boot_id: str | None = None
     gpus: dict[str, GpuTrend] = {}
 
 
 def advance_counter(before: Counter | None, value: int, now: float, window: float) -> Counter:
-    """A counter's first value is its starting point: when those errors happened is not known."""
+    """Record a counter's new value. Its first value is no rise: when those errors happened is not known."""
     step = window / _STEPS_PER_WINDOW
     moment = math.floor(now / step) * step
     if before is None or value < before.value or moment < before.seen:
         return Counter(value, moment)
     rises = {when: rise for when, rise in before.rises if when > now - window - step}
     if value > before.value:
-        # After a gap longer than the window, only its share of the rise counts.
+        # After a gap longer than the window, only the window's share of the rise counts.
         share = window / max(window, moment - before.seen)
         rises[moment] = rises.get(moment, 0) + math.ceil((value - before.value) * share)
     return Counter(value, moment, tuple(rises.items()))

@@ -65,5 +65,5 @@ def no_torch(environment: Environment) -> Finding:
 
 
 def plain(found: Finding) -> Finding:
-    """Without the fields that a subclass adds."""
+    """Return `found` as a base Finding, without the fields that a subclass adds."""
     return Finding(**{name: getattr(found, name) for name in Finding.__struct_fields__})

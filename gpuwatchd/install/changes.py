@@ -9,12 +9,16 @@ from gpuwatchd.state.storage.folder import write_atomically
 
 
 class File(NamedTuple):
+    """The contents, mode and group of a regular file."""
+
     data: bytes
     mode: int = 0o644
     group: int = 0
 
 
 class Link(NamedTuple):
+    """A symbolic link to `target`."""
+
     target: str
 
 
@@ -53,6 +57,8 @@ def put(path: Path, entry: Entry) -> None:
 
 
 class Changes:
+    """The paths that differ from what is wanted, with their old entries so that `undo` can restore them."""
+
     def __init__(self, wanted: dict[Path, Entry]) -> None:
         present = {path: entry_at(path) for path in wanted}
         self.new = {path: entry for path, entry in wanted.items() if entry != present[path]}

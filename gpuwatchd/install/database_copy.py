@@ -1,4 +1,4 @@
-"""The database as it was before an upgrade, since the old version refuses one that the new has migrated."""
+"""Backs up the database for a rollback, since the old version refuses one that the new has migrated."""
 
 import os
 from pathlib import Path
@@ -9,7 +9,10 @@ from gpuwatchd.state.storage.folder import write_atomically
 
 
 class DatabaseCopy:
-    """Read and written in a write turn, because Slurm's hooks go on while the service is stopped."""
+    """An in-memory copy of the database's files from before an upgrade.
+
+    They are read and restored under the write lock, because Slurm's hooks go on while the service is stopped.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / DATABASE_NAME

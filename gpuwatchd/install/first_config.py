@@ -45,7 +45,7 @@ def choose_config(
     present = target.read_bytes()
     if not replace and (present == wanted or not (paths or given)):
         return None, []
-    # The unedited example holds nothing of the admin's.
+    # The unedited example contains nothing that the admin wrote, so it may be replaced.
     if replace or present == first_config([]):
         return wanted, []
     if given:

@@ -30,6 +30,8 @@ _SHARED_DROP_INS = ("/usr/lib/systemd/system", "/run/systemd/system", "/etc/syst
 
 
 class Request(Struct, frozen=True, kw_only=True):
+    """The options of one `gpuwatchd install`."""
+
     pythons: tuple[str, ...]
     config: Path | None
     replace_config: bool
@@ -38,6 +40,8 @@ class Request(Struct, frozen=True, kw_only=True):
 
 
 class Outcome(Struct, frozen=True, kw_only=True):
+    """The result of an install: whether it went ahead, whether anything changed, and the trial's report."""
+
     installed: bool
     changed: bool
     notes: tuple[str, ...]
@@ -93,7 +97,10 @@ def _own_command() -> Path:
 
 
 def refuse_shared_code(files: Iterable[str]) -> None:
-    """A lab's Python often belongs to root and is writable by the lab's group."""
+    """Refuse code that an untrusted group can change.
+
+    A lab's Python often belongs to root and is writable by the lab's group.
+    """
     # Whoever can replace the link to the command is as good as root already.
     trusted = {0, *(folder.stat().st_gid for folder in layout.COMMAND.parents if folder.exists())}
     for file in filter(Path.exists, map(Path, files)):
@@ -122,7 +129,7 @@ def _service_files(request: Request, command: Path) -> dict[Path, Entry]:
 
 
 def _config_file(target: Path, data: bytes, source: Path | None) -> File:
-    """As private as the file that it comes from or replaces."""
+    """The new configuration file, as private as the file that it comes from or replaces."""
     private = any(path and path.exists() and not path.stat().st_mode & 0o004 for path in (source, target))
     return File(data, 0o640, grp.getgrnam(layout.USER).gr_gid) if private else File(data)
 
@@ -133,7 +140,7 @@ def _as_private(old: Entry, new: Entry) -> Entry:
 
 @contextlib.contextmanager
 def _candidate(config: Entry) -> Iterator[Path]:
-    """Beside the real one, where its relative paths mean the same."""
+    """Yield the configuration to try. A new one goes beside the real one, so relative paths mean the same."""
     path = SYSTEM_CONFIG.with_suffix(".toml.new")
     put(path, config)
     try:
@@ -153,7 +160,10 @@ def _unit_parts(wanted: dict[Path, Entry]) -> list[bytes]:
 
 
 def _prune_releases(keep: tuple[Path, ...]) -> None:
-    """The previous one stays, because a command that began in it may still be running."""
+    """Delete all releases but those of `keep`.
+
+    The previous one is kept, because a command that began in it may still be running.
+    """
     for release in layout.RELEASES.glob("*"):
         if not any(release in command.parents for command in keep):
             shutil.rmtree(release, ignore_errors=True)

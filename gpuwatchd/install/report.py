@@ -8,6 +8,8 @@ from gpuwatchd.model.status import EnvironmentStatus
 
 
 class Problem(Struct, frozen=True, kw_only=True):
+    """One problem that the trial found, with its evidence and advice."""
+
     # An error keeps the service from starting.
     severity: Literal["notice", "warning", "error"]
     environment: str | None = None
@@ -17,6 +19,8 @@ class Problem(Struct, frozen=True, kw_only=True):
 
 
 class Report(Struct, frozen=True, kw_only=True):
+    """The result of the trial: the status of each environment, and the problems found."""
+
     environments: tuple[EnvironmentStatus, ...] = ()
     problems: tuple[Problem, ...] = ()
 

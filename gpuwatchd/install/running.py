@@ -1,4 +1,4 @@
-"""What an install asks of the version that is running."""
+"""Asks the running daemon, which may be another version, whether it is paused."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from gpuwatchd.state.storage.status_socket import fetch_status
 
 
 class _Holds(msgspec.Struct):
-    """All that must be the same in its status."""
+    """The one field of the daemon's status that an install reads, and so that all versions must share."""
 
     holds: list[object]
 

@@ -42,7 +42,7 @@ def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> boo
         set_membership("docker", member=had_docker)
         attempt("systemctl", "daemon-reload")
         attempt("systemctl", "reset-failed", SERVICE)
-        # One that was still starting, or waiting for its next try, must not end up stopped.
+        # A service that was still starting, or waiting for its next try, must not end up stopped.
         result = _go_back(database, start=was_running or state == "activating")
         if isinstance(error, UsageError | OSError):
             raise UsageError(f"the service did not start, and {result}; the reason: {error}") from None

@@ -36,7 +36,7 @@ def run(*argv: str) -> str:
 
 @contextlib.contextmanager
 def administering() -> Iterator[None]:
-    """Root, under systemd, one at a time, and with a umask that lets the service read what is written."""
+    """Require root and systemd, take the install lock, and set a umask that lets the service read files."""
     if os.geteuid() != 0:
         raise UsageError("only root can change the service; run this with sudo")
     if not os.path.isdir("/run/systemd/system"):
@@ -76,6 +76,9 @@ def members_of(group: str) -> list[str] | None:
 
 
 def set_membership(group: str, *, member: bool) -> None:
-    """In the account itself, which is where the workers of root's commands get their groups."""
+    """Add the service's user to `group`, or remove it.
+
+    This changes the account itself, which is where the workers of root's commands get their groups.
+    """
     if (USER in (members_of(group) or ())) != member:
         run("gpasswd", "--add" if member else "--delete", USER, group)

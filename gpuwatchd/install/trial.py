@@ -1,5 +1,6 @@
-"""Run as `python -m gpuwatchd.install.trial CONFIG` in the service's sandbox. Prints a Report as JSON.
+"""The trial: starts each environment as the service would, before an install changes the service.
 
+Run as `python -m gpuwatchd.install.trial CONFIG` in the service's sandbox. Prints a Report as JSON.
 It keeps its state in a temporary folder, so that a new version never touches the running one's database.
 """
 

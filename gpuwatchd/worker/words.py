@@ -28,7 +28,7 @@ class Pattern:
         self._ramps: dict[torch.device, torch.Tensor] = {}
 
     def block(self, number: int, place: torch.device, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Computed at `place`, so that it owes nothing to a copy."""
+        """Computed at `place`, so that it does not depend on a copy."""
         if place not in self._ramps:
             self._ramps[place] = torch.arange(self._length, device=place).mul_(_STRIDE)
         return torch.add(self._ramps[place], _signed(self._word(number, 0)), out=out)

@@ -69,7 +69,7 @@ class Host:
         return self.set("condition", 1, start, end, **labels)
 
     def pause(self, *span):
-        """As an operator's pause of the host looks: test_alerts.py holds the real daemon to this."""
+        """Set the metrics of an operator's pause of the host. test_alerts.py checks that they are real."""
         self.set("gpu_paused", 1, *span, gpu=GPU).health("unknown", *span)
         self.set("collector_success", None, *span, collector="sampler")
         for metric in ("gpu_memory_total_bytes", "gpu_processes"):

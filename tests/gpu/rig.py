@@ -135,7 +135,7 @@ class Rig:
         return Path(tempfile.mkdtemp(dir=self._folder))
 
     def start(self, name, *words, state=None, settings=None):
-        """With fresh state, unless given some: a finding must not spare the next round a case."""
+        """With fresh state, unless given some: a finding must not make the next round skip a case."""
         state = state or self.new_state()
         places = ["--config", settings or self._settings, "--state-dir", state / "state"]
         command = Command([self._program, name, *map(str, (*words, *places)), *self._common, "--json"], state)

@@ -17,7 +17,7 @@ UNATTENDED_BYTES = 2048 * MIB
 CONTEXT_BYTES = 32 * MIB
 RELEASE_SECONDS = 30
 THROUGHPUT_PAIRS = 9
-# How far a reading may lie outside the witness's readings before and after it. Others must be equal.
+# How far a reading may lie outside the vendor tool's readings before and after it. Others must be equal.
 SLACK = {
     "memory total": MIB,
     "memory used": 64 * MIB,
@@ -77,7 +77,7 @@ def judge(problems):
 
 @pytest.fixture(scope="module")
 def lone_rounds(rig):
-    """A quick round on each GPU while the others rest."""
+    """A quick round on each GPU while the others are idle."""
     return {gpu["id"]: watched_round(rig, gpus=[gpu]) for gpu in rig.gpus}
 
 

@@ -1,4 +1,4 @@
-"""The vendors' own tools, as witnesses that share no code with gpuwatchd.
+"""The vendors' own tools, as controls that share no code with gpuwatchd.
 
 Each gives figures by GPU id, in gpuwatchd's units, and leaves out what the tool does not know.
 """

@@ -1,4 +1,4 @@
-"""Short ways to look at a sample."""
+"""Shortcuts for reading a sample."""
 
 import time
 

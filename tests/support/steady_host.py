@@ -53,7 +53,7 @@ class SteadyHost(Lab):
         assert len(probed) == len(self.gpus) * len(FULL_PROBES), sorted(probed)
 
     def copy_days_work(self, daemon: Daemon, model: "SteadyHost") -> None:
-        """Give every GPU the full level and baseline of one of `model`'s, which spares nine workers each."""
+        """Give every GPU the full level and baseline of one of `model`'s, which saves nine workers each."""
         self._await_every_gpu(daemon, 'state="healthy"} 1.0')
         source = model.gpus[0].id
         with model._store() as store, store.reading() as state:
@@ -70,7 +70,7 @@ class SteadyHost(Lab):
                 state.baselines[copy.key] = copy
 
     def stir(self) -> None:
-        """Move the readings that never rest on real GPUs, so that no cache can pass for speed."""
+        """Move the readings that always vary on real GPUs, so that no cache can pass for speed."""
         energy = int(time.monotonic() * 60)
         for gpu in self.gpus:
             celsius, watts = random.randrange(35, 60), random.randrange(40, 90)

@@ -89,7 +89,7 @@ def _daemon_answers(configuration: Configuration) -> bool:
 
 
 def _learn_gpus(configuration: Configuration) -> None:
-    """Where gpuwatchd has never run, look at the machine once, so that its GPUs can be named."""
+    """Where gpuwatchd has never run, sample the machine once, so that its GPUs can be named."""
     with changing_state(configuration) as transaction:
         if remembered_gpus(transaction.state) or transaction.state.probes or transaction.state.holds:
             return

@@ -1,8 +1,9 @@
 """Which GPUs a job may have been given.
 
-SLURM_JOB_GPUS counts along the node's list of GPUs in Slurm. That list is in the order of gres.conf, of the
-device files or of the bus, depending on how it was made, and nothing tells a prolog which. So every order
-counts: a GPU too many is probed later, where a GPU too few is probed as a job starts on it.
+SLURM_JOB_GPUS has indices into Slurm's list of the node's GPUs. That list is in the order of gres.conf, of
+the device files or of the bus, depending on how it was made, and nothing tells a prolog which. So the GPUs
+of all three orders are included: an extra GPU is only probed later, but a missed one could be probed just
+as a job starts on it.
 """
 
 import re
@@ -19,7 +20,7 @@ def has_gpus(variables: Mapping[str, str]) -> bool:
 
 
 def job_gpus(gpus: Sequence[Gpu], variables: Mapping[str, str], sysroot: Path) -> list[Gpu] | None:
-    """None when they could be any."""
+    """The GPUs that the job may have been given, or None if they could be any."""
     named = _by_uuid(gpus, variables) or _by_number(gpus, variables, sysroot)
     return [gpu for gpu in gpus if gpu.id in named or gpu.parent in named] or None
 
@@ -29,7 +30,7 @@ def _visibility_values(variables: Mapping[str, str]) -> list[str]:
 
 
 def _by_uuid(gpus: Sequence[Gpu], variables: Mapping[str, str]) -> set[str]:
-    """Slurm names MIG instances so, and any GPU if it is told to."""
+    """Slurm names MIG instances by UUID, and other GPUs too if it is configured to."""
     names = {word.lower() for value in _visibility_values(variables) for word in value.split(",") if word}
     known = {gpu.uuid.lower(): gpu for gpu in gpus if gpu.uuid}
     if not names <= known.keys():

@@ -1,4 +1,4 @@
-"""Whether a verdict drains a node or gives it back. Pure."""
+"""Decides whether the daemon's verdict drains or resumes a node. Pure functions."""
 
 import re
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ _HOST = "host"
 _ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
 _PLACE = rf"(?:{_ADDRESS}|{_HOST})"
 _FAULT = rf"[a-z0-9_]+ on {_PLACE}(?:,{_PLACE})*"
-# Nothing from a log or a device fits this, and neither does a reason that someone has added a note to.
+# Matches only a reason as gpuwatchd writes it: no text from a log or a device, and no note added by hand.
 _OWN_REASON = re.compile(rf"{_PREFIX}{_FAULT}(?:; {_FAULT})*")
 _OUT_OF_SERVICE = ("DOWN", "DRAIN", "FAIL", "FUTURE")
-# With any other, such as DOWN or REBOOT_REQUESTED, someone else has plans for the node.
+# In any other state, such as DOWN or REBOOT_REQUESTED, someone else has plans for the node.
 _RESUMABLE = frozenset(
     ("IDLE", "MIXED", "ALLOCATED", "DRAIN", "COMPLETING", "RESERVED", "PLANNED", "CLOUD")
 ) | frozenset(("DYNAMIC", "DYNAMIC_NORM", "DYNAMIC_FUTURE"))
@@ -23,6 +23,8 @@ _RESUMABLE = frozenset(
 
 @dataclass(frozen=True)
 class Decision:
+    """What the health check should do with the node, and why."""
+
     action: Literal["drain", "resume", "none"]
     # For a drain, the reason that Slurm is given.
     reason: str
@@ -45,7 +47,7 @@ def decide(status: Status, node: Node) -> Decision:
 
 
 def drain_reason(status: Status) -> str:
-    """Each critical cause with its cards. A partition goes by its card, which outlives it."""
+    """List each critical cause with its cards. A partition is named by its card, which outlives it."""
     cards = {gpu.id: gpu.pci_address for gpu in status.gpus}
     places: dict[str, set[str]] = {}
     for found in status.findings:
@@ -80,7 +82,10 @@ def _doubt(status: Status, node: Node) -> str | None:
 
 
 def _doubt_about(gpu: GpuStatus, status: Status, drained: int) -> str | None:
-    """A broken environment would not have drained the node, and so does not keep it drained."""
+    """Why this GPU keeps the node drained, or None.
+
+    A broken environment would not have drained the node, and so does not keep it drained.
+    """
     for found in status.findings:
         counts = found.severity != "notice" and found.source != "selftest"
         if counts and found.gpu in (None, gpu.id) and found.blame in ("hardware", "driver", "undetermined"):

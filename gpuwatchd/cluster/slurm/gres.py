@@ -8,7 +8,7 @@ _MAX_NAMES = 100_000
 
 
 def gpu_files(gres_conf: Path, node: str) -> list[str] | None:
-    """Their base names, as listed: none when Slurm detects them all, and None when we cannot tell."""
+    """The base names of the node's GPU files, as listed: [] if Slurm detects them all, None if unknown."""
     try:
         text = gres_conf.read_text(errors="replace")
         return _gpu_files(re.sub("#.*", "", text).replace("\\\n", ""), node)
@@ -35,7 +35,7 @@ def _gpu_files(text: str, node: str) -> list[str] | None:
 
 
 def expand(hostlist: str) -> list[str]:
-    """Slurm's short form of a list, as in `n[01-03,7],login`. Raises ValueError."""
+    """Expand Slurm's short form of a list, as in `n[01-03,7],login`. Raises ValueError."""
     names: list[str] = []
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", hostlist):
         # Plain text and the insides of brackets, in turn.

@@ -1,4 +1,4 @@
-"""From the running daemon's verdict to the node's state."""
+"""Slurm's health check: drains or resumes the node according to the running daemon's verdict."""
 
 import time
 
@@ -29,7 +29,7 @@ def daemon_status(configuration: Configuration) -> Status:
 
 
 def check_health(status: Status, controller: Controller, *, resume: bool, dry_run: bool) -> Decision:
-    # Every node runs this at the same moment, so spare the controller a question where nothing can follow.
+    # Every node runs this at the same moment, so do not query the controller when no action can follow.
     if status.health == "unknown" or (status.health != "failed" and not resume):
         return Decision("none", f"the verdict is {status.health}")
     decision = decide(status, controller.show())

@@ -10,12 +10,14 @@ from gpuwatchd.model.errors import UsageError
 
 _ANSWER_SECONDS = 15
 _STATE = re.compile(r"^   State=(\S+)", re.MULTILINE)
-# scontrol signs a reason's first line, and indents any further ones.
+# scontrol appends [user@time] to a reason's first line, and indents any further lines.
 _REASON = re.compile(r"^   Reason=(.*?)(?: \[([^\s\]]+)@(\d+)\])?$((?:\n {4}.*)*)", re.MULTILINE)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Node:
+    """A node's state and drain reason, as `scontrol show node` reports them."""
+
     # The base state and the flags, such as IDLE and DRAIN.
     states: frozenset[str]
     reason: str = ""
@@ -40,6 +42,8 @@ def parse_node(text: str, user: str) -> Node:
 
 
 class Controller:
+    """A client of Slurm's controller that shows, drains and undrains one node through scontrol."""
+
     def __init__(self, scontrol: str, node: str | None) -> None:
         if not node:
             raise UsageError("SLURMD_NODENAME is not set; outside slurmd, name the node with --node")

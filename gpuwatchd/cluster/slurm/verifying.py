@@ -1,4 +1,4 @@
-"""Keeping a node between two jobs while the daemon runs a round that it owes.
+"""Makes the epilog wait, between two jobs, while the daemon runs an overdue round.
 
 The daemon runs it, not the epilog: as its own user, with its own variables and caches. Under slurmd's bare
 root account a sound environment could fail.
@@ -14,13 +14,13 @@ from gpuwatchd.model.status import GpuStatus, Status
 from gpuwatchd.state.pauses import hold_on
 from gpuwatchd.state.storage.locks import gpu_lock
 
-# The daemon notices a released GPU in about a second. If it has not begun by now, it has its reasons.
+# The daemon notices a released GPU in about a second. If it is not probing after this long, stop waiting.
 _START_SECONDS = 5
 _POLL_SECONDS = 0.5
 
 
 def overdue_gpus(status: Status, released: Sequence[Hold], remaining: Sequence[Hold], age: float) -> set[str]:
-    """Those that a job has just freed, that missed a round, and that last passed one over `age` ago."""
+    """The GPUs that a job has just freed, that missed a round, and that have not passed one within `age`."""
     return {
         gpu.id
         for gpu in status.gpus

@@ -1,4 +1,4 @@
-"""One engine for probe output, job logs and the kernel log."""
+"""The entry point for classifying probe output, job logs and the kernel log."""
 
 import re
 from collections.abc import Iterable
@@ -33,10 +33,14 @@ _LINE_BREAK = re.compile(r"(?:\n|\\x0a)\s*(?:NVRM: )?")
 
 
 class Classifier:
-    """Safe to share between threads."""
+    """Finds the causes of failure in log text, with the built-in rules and a site's own.
+
+    Safe to share between threads.
+    """
 
     def __init__(self, site_rules: Path | None = None) -> None:
-        # The tests check the built-in rules, which spares every start from compiling each.
+        # Only site rules are validated here. Tests validate the built-in ones, so a start need not compile
+        # them all.
         rules = {rule.id: rule for rule in checked_rules(site_rules)} if site_rules else {}
         for _, rule in read_rules(BUILT_IN):
             rules.setdefault(rule.id, rule)

@@ -1,4 +1,4 @@
-"""What the rules saw in a job's logs, with repeats collapsed into counts."""
+"""The rule matches in a job's logs, with repeats collapsed into counts."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ _DOCKER_OPENING = re.compile(rb'^\{"log": ?"')
 
 @dataclass(eq=False, kw_only=True)
 class MatchCounter:
+    """The matches of one rule at one PCI address: how many, where, and the first line as evidence."""
+
     rule: Rule
     gpu: str | None
     subject: str
@@ -37,6 +39,8 @@ class MatchCounter:
 
 @dataclass
 class MatchCounters:
+    """All the match counters for one job's logs, by rule id and PCI address."""
+
     gpu_paths: GpuPaths | None
     seen: dict[tuple[str, str | None], MatchCounter] = field(default_factory=dict)
 

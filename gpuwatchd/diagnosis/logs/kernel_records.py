@@ -1,4 +1,4 @@
-"""Telling a driver's own words from what a user can put in the kernel log.
+"""Tells a driver's own messages from text that a user can put in the kernel log.
 
 The kernel prints process and file names as it finds them, so a program named after an error could
 otherwise drain a node.

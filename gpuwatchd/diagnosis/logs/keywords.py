@@ -26,7 +26,7 @@ _LONGEST = 28
 
 
 class _Texts(NamedTuple):
-    """Every match holds one of `spellings`; if `exact`, it is one of them."""
+    """The literal texts of part of a pattern. Every match contains one; if `exact`, it equals one."""
 
     spellings: frozenset[str]
     exact: bool

@@ -1,4 +1,4 @@
-"""Which rules one line meets."""
+"""Finds the rules that match one line of a log."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,14 +19,18 @@ CONTEXT_BYTES = 2000
 
 
 class Hit(NamedTuple):
+    """One rule's match in one line, with the line's PCI address and the Xid or SXid code, if any."""
+
     rule: Rule
     address: str | None
     code: int | None
-    # Of the match in the line.
+    # The start and end of the match in the line.
     span: tuple[int, int]
 
 
 class Matcher:
+    """Matches lines against a set of rules, trying only the rules whose keywords are in the line."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
         owners: dict[str, set[int]] = defaultdict(set)
@@ -71,7 +75,7 @@ class Matcher:
     def decisive_part(self, line: bytes, hits: Sequence[Hit]) -> slice | None:
         """Return the part of `line` whose digits gave `hits`; None if the line is not worth remembering."""
         if hits:
-            # What is no address in this line may be one with other digits.
+            # Text that is not an address in this line may be one in a line with other digits.
             addresses = (find_address(line)[1], find_address(shape_of(line))[1])
             edges = [edge for span in (*(hit.span for hit in hits), *addresses) for edge in span]
             return slice(min(edges), max(edges))

@@ -7,18 +7,22 @@ from typing import Protocol, cast
 
 import re2
 
-# Ceilings: RE2 builds an automaton's states only as the text calls for them.
+# Upper limits, not allocations: RE2 builds an automaton's states only as the text calls for them.
 _RULE_BYTES = 512 << 10
 _KEYWORD_BYTES = 32 << 20
 
 
 class Match(Protocol):
+    """The part of RE2's match object that gpuwatchd uses."""
+
     def span(self) -> tuple[int, int]: ...
     def group(self) -> bytes: ...
     def groups(self) -> tuple[bytes | None, ...]: ...
 
 
 class Pattern(Protocol):
+    """The part of RE2's compiled pattern that gpuwatchd uses."""
+
     def search(self, text: bytes, pos: int = 0) -> Match | None: ...
     def finditer(self, text: bytes) -> Iterator[Match]: ...
 

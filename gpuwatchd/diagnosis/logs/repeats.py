@@ -1,6 +1,7 @@
-"""Counting a storm of like lines without matching each one.
+"""Counts a storm of similar lines without matching each one against the rules.
 
-Two lines of one shape that agree on the part that decided the first are the same message.
+Two lines are the same message if they have the same shape (see shapes.py) and are equal in the decisive
+part: the slice whose digits decided how the first one matched.
 """
 
 from collections import Counter
@@ -20,15 +21,17 @@ _BLANK = (b"", b"")
 
 
 class Repeats:
+    """A cache from messages that were already matched to the counters that each one adds to."""
+
     def __init__(self) -> None:
         self._decisive: dict[bytes, slice] = {}
         self._counters: dict[tuple[bytes, bytes], Sequence[MatchCounter]] = {}
-        # What was learnt holds only while none of these patterns is near.
+        # The `after` patterns of cached messages. The cache is valid only while none is in the current text.
         self._contexts: set[str] = set()
         self._is_near: Callable[[str], bool] = lambda _: True
 
     def move_to(self, text: bytes) -> None:
-        """Name the text that the next lines are part of."""
+        """Set the text that the next lines are part of, and empty the cache if it is not valid there."""
         self._is_near = cache(lambda context: compiled(context).search(text) is not None)
         if any(map(self._is_near, self._contexts)):
             self._forget()
@@ -61,7 +64,7 @@ class Repeats:
         messages = list(zip(shapes, cast("Iterator[bytes]", parts), strict=True))
         counts = Counter(messages)
         if (counters := self._one_storm(counts)) is not None and b"\r" not in text:
-            # The usual block of a storm, for which no line need be looked at again.
+            # The usual block of a storm: all lines add to the same counters, so they are counted at once.
             count = len(lines) - counts[_BLANK]
             for counter in counters:
                 counter.add(count, first_position + len(lines) - 1 - (len(text) - len(text.rstrip(b"\n"))))
@@ -76,7 +79,7 @@ class Repeats:
         return b"\n".join(map(blanks.get, messages, lines)), sum(map(counts.__getitem__, blanks))
 
     def _one_storm(self, messages: Iterable[tuple[bytes, bytes]]) -> Sequence[MatchCounter] | None:
-        """What every one of `messages` counts towards, if all are known and that is the same for all."""
+        """The counters that `messages` add to, if all are known and all add to the same ones."""
         known = [self._counters.get(message) for message in messages if message != _BLANK]
         return known[0] if known and known.count(known[0]) == len(known) else None
 

@@ -1,4 +1,4 @@
-"""What the classifier answers."""
+"""The types that the classifier returns."""
 
 from typing import Literal
 
@@ -11,6 +11,8 @@ Role = Literal["root", "independent", "echo", "bystander"]
 
 
 class LogFinding(Finding, frozen=True, kw_only=True):
+    """A finding from a log, with the rule that matched and its role in the failure."""
+
     role: Role
     rule: str
     # Where each line of evidence is, as "file:line".
@@ -20,6 +22,8 @@ class LogFinding(Finding, frozen=True, kw_only=True):
 
 
 class KernelFinding(Finding, frozen=True, kw_only=True):
+    """A finding from one kernel log record or Xid event, with what it says about the driver's recovery."""
+
     rule: str
     xid: int | None = None
     pid: int | None = None
@@ -34,6 +38,8 @@ class KernelFinding(Finding, frozen=True, kw_only=True):
 
 
 class Diagnosis(Struct, frozen=True, kw_only=True):
+    """The result of classifying logs: every finding, and the root cause if there is one."""
+
     root: LogFinding | None
     # The root comes first.
     findings: tuple[LogFinding, ...]

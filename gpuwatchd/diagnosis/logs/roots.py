@@ -1,4 +1,4 @@
-"""Choosing the root cause among everything that the rules saw."""
+"""Chooses the root cause among all the rule matches in a job's logs."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -66,7 +66,7 @@ def _rank(counter: MatchCounter, severity: Severity) -> tuple[int, bool, bool, b
 
 
 def _origin(counter: MatchCounter, ranked: Sequence[MatchCounter]) -> MatchCounter | None:
-    """Return what `counter` is an echo of. Of two that could each echo the other, the later does."""
+    """Return what `counter` is an echo of. If two could each echo the other, the later one is the echo."""
     for other in ranked:
         if _may_echo(counter, other) and not (_may_echo(other, counter) and counter.first <= other.first):
             return other
@@ -81,7 +81,8 @@ def _may_echo(counter: MatchCounter, other: MatchCounter) -> bool:
         return False
     if cause in rule.echo_of:
         if _is_foreign(other):
-            # After an error, an exception was probably raised while cleaning up. A warning was survived.
+            # An exception that follows an error was probably raised while cleaning up, so it is not the
+            # origin. One that follows a warning can be, since the job survived the warning.
             return rule.weight != "error" or other.first < counter.first
         return other.rule.weight != "aside"
     return other.rule.weight == "error" and catalogue()[cause].blame in rule.echo_of
@@ -101,6 +102,7 @@ def _same_gpu(one: MatchCounter, other: MatchCounter) -> bool:
 
 
 def _is_foreign(counter: MatchCounter) -> bool:
+    """Whether it is the job's own exception, which has nothing to do with the GPU."""
     return (
         counter.rule.cause == "unclassified"
         and counter.rule.weight == "aside"
@@ -109,7 +111,7 @@ def _is_foreign(counter: MatchCounter) -> bool:
 
 
 def _may_be_root(counter: MatchCounter, from_probe: bool) -> bool:
-    # A probe that failed did not fail of something cosmetic.
+    # A cosmetic message is never the reason that a probe failed.
     return counter.rule.weight != "aside" and not (from_probe and counter.rule.weight == "cosmetic")
 
 

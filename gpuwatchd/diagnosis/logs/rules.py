@@ -22,7 +22,7 @@ Origin = Literal["program", "kernel", "probe"]
 
 
 class Rule(Section, frozen=True, kw_only=True):
-    """docs/explain.md describes each key."""
+    """A set of patterns that ties a log message to a cause. docs/explain.md describes each key."""
 
     id: str
     cause: str

@@ -14,14 +14,15 @@ from gpuwatchd.diagnosis.logs.wrapping import rejoined
 
 # Rejoining is slow, so it is tried on this much at each end: all of a paste, and the failure in a long log.
 _PASTE_BYTES = 64 << 10
-# A storm of short errors offers thousands of like joins, none of them a wrapped message.
+# A storm of short errors gives thousands of joins of one shape, none of them a wrapped message. A shape is
+# skipped after this many joins that found nothing new.
 _JOINS_IN_VAIN = 10
 # With this many repeats in a block, the next is checked for them first.
 _STORM_REPEATS = 256
 
 
 class Scanner:
-    """Reads the logs of one job, one after another."""
+    """Runs the rules over the logs of one job, one log after another, and counts the matches."""
 
     def __init__(self, matcher: Matcher, gpu_paths: GpuPaths | None) -> None:
         self._matcher = matcher
@@ -57,7 +58,7 @@ class Scanner:
 
     def _scan(self, block: bytes, before: bytes) -> int:
         """Return how many lines were repeats."""
-        # Looking at every line of a short text spares the daemon the keyword automaton's memory.
+        # A short text is examined line by line, which saves the daemon the keyword automaton's memory.
         keywords = self._matcher.any_keyword() if len(block) > _PASTE_BYTES else compiled(".")
         repeats = counted_to = end = 0
         while found := keywords.search(block, end):
@@ -85,7 +86,7 @@ class Scanner:
         hits = self._matcher.hits(line, before)
         continued = line.startswith(CONTINUED)
         if continued:
-            # The piece before had all of such a match, which spares a second look.
+            # A match that ends within the overlap was already counted in the previous piece.
             hits = [hit for hit in hits if hit.span[1] > OVERLAP or hit.rule.after or hit.rule.code_table]
         if continued and any(hit.span[0] <= OVERLAP for hit in hits):
             counted = {hit.rule.cause for hit in self._matcher.hits(line[: 1 + OVERLAP], before)}
@@ -124,7 +125,7 @@ class Scanner:
 
     def _record(self, hits: list[Hit], line: bytes, number: int, position: int) -> list[MatchCounter]:
         place = f"{self._name}:{number}" if self._name else str(number)
-        # Two rules for one cause on one line are one sighting; the earlier rule is the more specific.
+        # Two rules for one cause on one line count once; the earlier rule is the more specific.
         by_cause: dict[str, Hit] = {}
         for hit in hits:
             by_cause.setdefault(hit.rule.cause, hit)

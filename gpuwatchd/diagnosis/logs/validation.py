@@ -1,4 +1,4 @@
-"""Checking that a rule can do what it says."""
+"""Validates log rules: their names, their patterns, and that each matches its own sample."""
 
 import difflib
 from collections.abc import Iterator

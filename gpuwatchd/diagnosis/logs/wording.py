@@ -1,4 +1,4 @@
-"""Making a finding of what a rule saw."""
+"""Builds a finding from a rule's matches."""
 
 from gpuwatchd.diagnosis.causes import catalogue, finding
 from gpuwatchd.diagnosis.logs.counters import MatchCounter

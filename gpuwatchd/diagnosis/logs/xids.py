@@ -17,6 +17,8 @@ _EARLIER_CODE = re.compile(rb"previous Xid (\d{1,3})\b", re.IGNORECASE)
 
 
 class Code(Section, frozen=True, kw_only=True):
+    """One entry of xids.toml: a group of Xid or SXid codes, with their cause, meaning and NVIDIA's action."""
+
     # Empty for the entry that takes every other code.
     codes: tuple[int, ...] = ()
     # The entry applies only to a line with these words.
@@ -36,7 +38,7 @@ def code_tables() -> dict[str, tuple[Code, ...]]:
 
 
 def decode(rule: Rule, line: bytes) -> tuple[Rule, int] | None:
-    """Return `rule` as the code in `line` fills it in, and that code."""
+    """Return `rule` filled in from the table entry for the code in `line`, and that code."""
     found = _CODE.search(line)
     if not found or not rule.code_table:
         return None

@@ -1,4 +1,7 @@
-"""libdrm's table of card names. Always a notice: people chase its message when something else is wrong."""
+"""Checks amdgpu.ids, libdrm's table of card names.
+
+Its findings are always notices: people chase libdrm's message when something else is wrong.
+"""
 
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
@@ -108,7 +111,7 @@ def _content_findings(
 
 
 def _generic_names(context: StackContext, explained: set[str]) -> list[Finding]:
-    """What torch said in a probe outweighs our reading of where its libdrm looks."""
+    """Report GPUs that torch gave the generic name in a probe, even if libdrm's table seemed in order."""
     names = {card.gpu: card.name for card in context.host.amd_cards}
     misnamed = {
         gpu: names.get(gpu.pci_address, gpu.name)

@@ -1,4 +1,4 @@
-"""Whether the build holds kernels that each GPU can run."""
+"""Whether torch's build contains kernels that each GPU can run."""
 
 import re
 from collections import defaultdict
@@ -93,7 +93,7 @@ def _judge_rocm(context: StackContext, arch: str, targets: Sequence[str], instal
         return None
     forced = {name: arch_for(value) for name, value in overrides(context).items()}
     effective = forced.pop(OVERRIDE, None) or arch
-    # A variable for one node may be meant for this GPU.
+    # An override for one KFD node may be meant for this GPU.
     if any(each and _covers(built, each) for each in (effective, *forced.values())):
         return None
     fix = f"Install a build that lists {arch}: {install}."

@@ -1,4 +1,4 @@
-"""Everything that the checks of one environment look at."""
+"""The input that the stack checks of one environment share."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from gpuwatchd.model.stack import HostStack, Inspection
 
 
 def managed_gpus(sample: HostSample) -> list[Gpu]:
-    """Those that jobs run on: a card's partitions stand in its place."""
+    """The managed GPUs that jobs run on. A partitioned card is replaced by its partitions."""
     parents = {gpu.parent for gpu in sample.gpus}
     return [
         gpu
@@ -40,7 +40,7 @@ class StackContext:
 
     @property
     def driven_gpus(self) -> list[Gpu]:
-        """Those of the vendor that this torch is built for."""
+        """The GPUs of the vendor that this torch is built for."""
         return [gpu for gpu in self.gpus if gpu.vendor == self.software.vendor]
 
     def arch_of(self, gpu: Gpu) -> str | None:
@@ -58,7 +58,7 @@ class StackContext:
         subject: str = "",
         gpus: Sequence[Gpu] = (),
     ) -> list[Finding]:
-        """One finding if it concerns the whole machine; else one for each of `gpus`, to spare the others."""
+        """One finding if it concerns the whole machine; else one for each of `gpus`, and none for others."""
         found = finding(
             cause,
             environment=self.environment.name,

@@ -1,4 +1,4 @@
-"""HSA_OVERRIDE_GFX_VERSION, which makes ROCm load another architecture's kernels."""
+"""Checks HSA_OVERRIDE_GFX_VERSION, which makes ROCm load another architecture's kernels."""
 
 import re
 from collections.abc import Iterator

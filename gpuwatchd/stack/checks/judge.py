@@ -1,4 +1,4 @@
-"""All stack findings that hold now, for the host and for one environment."""
+"""Runs every stack check, for the host or for one environment."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ def host_findings(host: HostStack, sample: HostSample) -> list[Finding]:
 
 def context_findings(context: StackContext) -> list[Finding]:
     refusals, driver = list(permission_findings(context)), driver_findings(context)
-    # Either one hides GPUs from the runtime, and is the better account of why.
+    # Either one hides GPUs from the runtime, and explains a low GPU count better than the count check does.
     count_explained = bool(refusals) or any(each.severity == "warning" for each in driver)
     return [
         *build_findings(context),

@@ -1,4 +1,4 @@
-"""The running kernel and its GPU modules."""
+"""Checks for a kernel that is too old, and for a GPU module whose upgrade awaits a reboot."""
 
 from collections.abc import Iterator
 

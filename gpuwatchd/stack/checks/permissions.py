@@ -24,7 +24,7 @@ _READ_WRITE = stat.S_IROTH | stat.S_IWOTH
 
 
 def host_permission_findings(host: HostStack, sample: HostSample) -> Iterator[Finding]:
-    """Workers that run as root pass whatever the modes are, while no one else could run a job."""
+    """Report device files that only root may open: workers that run as root pass, but users' jobs fail."""
     needed = {path for gpu in managed_gpus(sample) for path in _paths_of(gpu)}
     closed = [node for node in host.nodes if node.path in needed and _is_for_root_alone(node)]
     if closed:
@@ -76,7 +76,7 @@ def _refused_nodes(context: StackContext, account: Account) -> dict[DeviceNode, 
 
 
 def _nodes_in_view(context: StackContext) -> Sequence[DeviceNode]:
-    """The environment's own or, under a sysroot, the host's, of which only mode and ownership tell."""
+    """The environment's device files or, under a sysroot, the host's, judged only by mode and ownership."""
     own = context.inspection.nodes or ()
     if context.host.own_root or (own and context.environment.kind == "command"):
         return own
@@ -86,7 +86,8 @@ def _nodes_in_view(context: StackContext) -> Sequence[DeviceNode]:
 def _blockers(gpu: Gpu, context: StackContext, refused: Iterable[DeviceNode]) -> list[DeviceNode]:
     blockers = [node for node in refused if node.path in _paths_of(gpu)]
     if per_card := vendor_named(gpu.vendor).nodes.per_card:
-        # Which card's file is which is unknown here, so only too few open ones count.
+        # Which file belongs to which card is unknown here, so report only if fewer are open than there are
+        # cards.
         closed = [node for node in refused if re.fullmatch(per_card, node.path)]
         present = sum(bool(re.fullmatch(per_card, node.path)) for node in _nodes_in_view(context))
         cards = {each.pci_address for each in context.gpus if each.vendor == gpu.vendor}

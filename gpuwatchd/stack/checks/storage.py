@@ -1,4 +1,4 @@
-"""Room for shared memory, models and compiled kernels."""
+"""Checks that there is room for shared memory, models and compiled kernels, and that caches are writable."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def host_shared_memory_findings(space: Space | None, sample: HostSample) -> Iter
 
 def shared_memory_findings(context: StackContext) -> Iterator[Finding]:
     space, hosts = context.inspection.shared_memory, context.host.shared_memory
-    # The host's own is reported once, for the host.
+    # The host's /dev/shm is reported once, for the host.
     if space and not (hosts and hosts.device == space.device):
         grow = (
             "Start a container with `--shm-size=16g` or `--ipc=host`; in Kubernetes, mount an emptyDir with "

@@ -83,7 +83,10 @@ def _masks(context: StackContext) -> dict[str, str]:
 
 
 def _fewest_left_by_masks(context: StackContext) -> int:
-    """Each mask indexes what the one before it left. Only a list of distinct indices promises anything."""
+    """The fewest GPUs that the visibility variables can leave visible.
+
+    Each mask indexes what the one before it left. Only a list of distinct indices guarantees any GPU.
+    """
     left = len(_usable(context))
     for value in _masks(context).values():
         entries = value.split(",")

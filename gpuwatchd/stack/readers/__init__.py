@@ -1,1 +1,1 @@
-"""The host's share of the stack checks. Only plain files are read, so nothing here can block in a driver."""
+"""Reads the host's side of the stack. Only plain files are read, so nothing here can block in a driver."""

@@ -1,4 +1,4 @@
-"""One reading of the host's stack."""
+"""Reads the host's stack into a HostStack: cards, amdgpu.ids, device files, modules and shared memory."""
 
 import os
 from pathlib import Path

@@ -76,7 +76,7 @@ class Repeats:
         return seconds / (unchecked + calls)
 
     def conclude(self, *, order_free_calls: int = 0) -> None:
-        """Decide what the differences were, and enter the work that was verified."""
+        """Decide what the differences were, and record the work that was verified."""
         self._release()
         verifier, coverage = self._verifier, self._verifier.coverage
         deterministic = not (self._odd.numbers and self._odd.are_reordered())

@@ -32,7 +32,7 @@ class Texts:
         return len(self.ids)
 
     def alone(self, index: int) -> torch.Tensor:
-        """One text as a batch without padding, so that a reference owes nothing to a mask."""
+        """One text as a batch without padding, so that a reference does not depend on a mask."""
         return self.ids[index][self.present[index]].unsqueeze(0)
 
     def padded(self, outputs: list[torch.Tensor]) -> torch.Tensor:

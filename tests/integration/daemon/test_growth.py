@@ -106,7 +106,7 @@ def test_the_daemons_work_is_linear(tmp_path):
     lines = []
     for count in COUNTS:
         with watching(SteadyHost(tmp_path / str(count), "amd", count)) as (turn, _):
-            # Now and then a turn also writes to the database.
+            # Now and then handling a sample also writes to the database.
             lines.append(min(lines_run(turn, "/gpuwatchd/") for _ in range(3)))
     assert_linear(lines)
 

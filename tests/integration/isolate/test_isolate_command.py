@@ -52,7 +52,7 @@ def test_wrong_numbers_on_one_of_two_gpus_are_its_own(lab):
     lab.python.plant(LOSS, "scale", by=1.5, gpu=bad.uuid)
     only(lab, "*-fp16", "*-bf16")
     script = lab.folder / "repro.py"
-    # The round on this GPU alone has no witness, so the verdict is the trials'.
+    # The round on this GPU alone has no control, so the verdict is the trials'.
     found = lab.json("isolate", "--probe", "cross_entropy", "--gpu", bad.id, "--reproducer", script)
     assert (found["exit"], found["blame"], found["cause"]) == (2, "hardware", "silent_corruption")
     assert found["workarounds"][0]["lines"] == [f"export ROCR_VISIBLE_DEVICES={good.uuid}"]

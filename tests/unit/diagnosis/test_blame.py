@@ -41,7 +41,7 @@ def earlier(gpu, *, cause=FAULT, environment="lab", subject="gemm", **fields):
 
 
 def judge(probe_run, *context, environments=None, **fields):
-    """Sharpen the finding of `visit`, in a `context` of other probe runs and earlier conditions."""
+    """Sharpen the finding of `probe_run`, in a `context` of other probe runs and earlier conditions."""
     probe_runs = [probe_run, *(each for each in context if isinstance(each, ProbeRun))]
     around = RoundContext(
         round_probe_runs=probe_runs,

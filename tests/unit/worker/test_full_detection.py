@@ -38,7 +38,7 @@ def wrong_tensor(result):
 
 
 def only_below_float64(change):
-    """Spares the reference, which shares the CPU with the work under test."""
+    """Leaves the float64 reference unchanged, which shares the CPU with the work under test."""
     return lambda output, _: output.dtype == torch.float64 or change(output)
 
 
@@ -212,7 +212,7 @@ def test_any_batch_and_length_passes(batch, tokens):
     for key, case in CASES.items():
         attention = case.probe == "attention" and case.backend in ("math", "flash")
         model = "tokens" in case.shape and key.count("default") and case.variant != COMPILE
-        # Each dtype of a model gets its turn at one of the shapes.
+        # Each dtype of a model runs at one of the shapes.
         if attention or (model and case.dtype == {1: "bf16", 2: "fp16"}.get(batch, "fp32")):
             result = run(key, shape={"batch": batch, "tokens": tokens})
             assert result["outcome"] == "pass", (key, result)

@@ -24,7 +24,7 @@ class AccountingDriver:
         self._contexts.mkdir()
         self._held = {gpu: set() for gpu in gpus}
         self._stop = threading.Event()
-        # Faults of the tool: the GPU to which it books another's memory, and how wrong its temperatures are.
+        # Faults of the tool: the GPU that it reports another's memory on, and its error in temperatures.
         self.misbooked = {}
         self.celsius_off = 0
         variables = lab.python.variables
