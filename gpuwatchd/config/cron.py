@@ -21,7 +21,7 @@ class _Field(NamedTuple):
     name: str
     low: int
     high: int
-    # Of the values from `low` upward.
+    # Names for the values from `low` upward, such as "jan".
     names: tuple[str, ...] = ()
 
 
@@ -54,7 +54,7 @@ class Cron:
 
 
 def parse_cron(expression: str) -> Cron | None:
-    """None for an empty expression."""
+    """Parse five crontab fields. Return None for an empty expression."""
     try:
         return _parse(expression.lower().split()) if expression.strip() else None
     except ValueError as error:
@@ -62,7 +62,7 @@ def parse_cron(expression: str) -> Cron | None:
 
 
 def parse_timezone(name: str) -> zoneinfo.ZoneInfo | None:
-    """None for an empty name, which `datetime` takes for the host's zone."""
+    """Look up an IANA time zone. An empty name gives None, which to `datetime` means the host's zone."""
     name = name.strip()
     try:
         return zoneinfo.ZoneInfo(name) if name else None

@@ -1,4 +1,4 @@
-"""Finding the configuration file and laying the command line over it."""
+"""Finding the configuration file and applying command-line options on top of it."""
 
 import os
 import sys
@@ -35,15 +35,17 @@ class Overrides(Struct, frozen=True, kw_only=True):
 
 
 class Configuration(Struct, frozen=True, kw_only=True):
+    """The settings in effect: the file with command-line overrides applied and paths made absolute."""
+
     file: Path | None
     settings: Settings
     environments: tuple[Environment, ...]
-    # Of these, and of the file's others that the command line left out.
+    # The names of `environments`, plus those in the file that the command line did not select.
     environment_names: frozenset[str]
 
     @property
     def quick_probes(self) -> tuple[str, ...]:
-        """Without a built-in probe whose name a site's own had first."""
+        """The quick level's probes, minus any built-in one whose name a site's own probe uses."""
         taken = {probe.name for probe in self.settings.probe}
         return tuple(probe for probe in QUICK_PROBES if probe not in taken)
 
@@ -120,7 +122,7 @@ def _first_path(option: str | None, stored: str, folder: Path) -> str | None:
 
 
 def _program(program: str, folder: Path = Path()) -> str:
-    """A bare name is left for the search of PATH."""
+    """Make a program's path absolute. A bare name is left as it is, to be looked up on PATH."""
     return _absolute(program, folder) if "/" in program else program.strip()
 
 

@@ -25,14 +25,17 @@ def default_config_file() -> Path | None:
         # sudo may have kept the admin's HOME.
         if os.geteuid() == 0 and not _is_ours(own):
             candidates.remove(own)
-        # `status` works without it.
+        # Skip a system file that this user cannot read: `status` works without it.
         if os.geteuid() != 0 and not os.access(SYSTEM_CONFIG, os.R_OK):
             candidates.remove(SYSTEM_CONFIG)
     return next((path for path in candidates if os.path.lexists(path)), None)
 
 
 def default_state_dir(*, for_daemon: bool = False) -> Path:
-    """Where the service is installed, commands use its folder unless the caller has a daemon running."""
+    """The state folder to use when none is named.
+
+    Where the service is installed, commands use its folder unless the caller has a daemon running.
+    """
     if os.geteuid() == 0 and not os.environ.get("XDG_STATE_HOME"):
         return SYSTEM_STATE
     own = _xdg_folder("XDG_STATE_HOME", "~/.local/state")
@@ -45,7 +48,7 @@ def default_state_dir(*, for_daemon: bool = False) -> Path:
 
 
 def service_user(state_dir: Path) -> str | None:
-    """Whom root starts environments as, so that its results and the service's are alike."""
+    """The service's user, if root should start environments as that user so that their results match."""
     if os.geteuid() != 0 or not service_is_installed():
         return None
     try:
@@ -58,7 +61,10 @@ def service_user(state_dir: Path) -> str | None:
 
 @contextlib.contextmanager
 def status_socket_path(folder: Path) -> Iterator[str]:
-    """Through a descriptor, because a socket's path may have only 107 bytes, which a deep folder exceeds."""
+    """Yield a short path to the status socket, through a descriptor of `folder`.
+
+    A socket's path may have only 107 bytes, which a deep folder exceeds.
+    """
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}"

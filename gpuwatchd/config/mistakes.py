@@ -1,4 +1,4 @@
-"""Putting the TOML parser's and the validator's complaints into words that name the fix."""
+"""Rewording errors from the TOML parser and the validator so that they name the fix."""
 
 import difflib
 import re

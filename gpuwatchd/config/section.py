@@ -4,4 +4,4 @@ from msgspec import Struct
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Refuses unknown keys, so that a misspelt setting is never silently ignored."""
+    """The base class of settings tables. It refuses unknown keys, so a misspelt one is never ignored."""

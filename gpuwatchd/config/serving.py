@@ -1,22 +1,24 @@
-"""How the daemon hands out what it knows. docs/configuration.md describes these settings."""
+"""Settings for serving metrics and status. docs/configuration.md describes them."""
 
 from typing import Literal
 
 from gpuwatchd.config.section import Section
 
 LogFormat = Literal["auto", "text", "journal", "json"]
-# The tool whose labels Wikimedia's exporter passed on.
+# Which tool's labels to imitate when replacing Wikimedia's prometheus-amd-rocm-stats.py.
 RocmNames = Literal["off", "rocm-smi", "amd-smi"]
 
 SERVING_PATHS = ("certificate_file", "key_file", "client_ca_file", "token_file", "textfile")
 
 
 class ServingSettings(Section, frozen=True, kw_only=True):
+    """The [serving] table: TLS, client authentication, and other forms of metrics output."""
+
     certificate_file: str = ""
-    # With none, the key is in the certificate's file.
+    # If empty, the key is in the certificate's file.
     key_file: str = ""
     client_ca_file: str = ""
-    # With none, any certificate from that authority will do.
+    # If empty, any certificate from that authority is accepted.
     client_names: tuple[str, ...] = ()
     token_file: str = ""
     textfile: str = ""

@@ -15,6 +15,8 @@ from gpuwatchd.model.text import printable
 
 
 class ProbeSettings(Section, frozen=True, kw_only=True):
+    """The [probes] table: when probes run, their timeouts, and when a GPU counts as idle."""
+
     interval: Duration = Duration(600)
     full: bool = True
     full_interval: Duration = Duration(86400)
@@ -35,6 +37,8 @@ class ProbeSettings(Section, frozen=True, kw_only=True):
 
 
 class EnvironmentSettings(Section, frozen=True, kw_only=True):
+    """One [[environment]] entry: how to start a Python that has torch."""
+
     name: str
     python: str | None = None
     command: tuple[str, ...] | None = None
@@ -57,6 +61,8 @@ class EnvironmentSettings(Section, frozen=True, kw_only=True):
 
 
 class SiteProbe(Section, frozen=True, kw_only=True):
+    """One [[probe]] entry: a site's own model or script, run as a probe."""
+
     name: str
     model: str | None = None
     batch: Annotated[int, Meta(ge=1, le=1 << 20)] = 8
@@ -67,7 +73,7 @@ class SiteProbe(Section, frozen=True, kw_only=True):
     unattended_weights_mib: Annotated[int, Meta(ge=1)] = 1024
     script: str | None = None
     args: tuple[str, ...] = ()
-    # With none, it runs in all.
+    # If empty, the probe runs in every environment.
     environments: tuple[str, ...] = ()
     timeout: Duration = Duration(600)
 
@@ -81,6 +87,8 @@ class SiteProbe(Section, frozen=True, kw_only=True):
 
 
 class IsolateSettings(Section, frozen=True, kw_only=True):
+    """The [isolate] table: whether the daemon isolates failures by itself, and the limits on trials."""
+
     automatic: bool = True
     # Lets the kernel report a reset first, so that a GPU is not provoked in the middle of one.
     after: Duration = Duration(30)
@@ -89,6 +97,8 @@ class IsolateSettings(Section, frozen=True, kw_only=True):
 
 
 class LogSettings(Section, frozen=True, kw_only=True):
+    """The [logs] table: which kernel and job logs are read, and where extra rules are."""
+
     kernel: bool = True
     jobs: tuple[str, ...] = ()
     rules_dir: str = ""
@@ -96,11 +106,15 @@ class LogSettings(Section, frozen=True, kw_only=True):
 
 
 class HistorySettings(Section, frozen=True, kw_only=True):
+    """The [history] table: limits on the age and size of the stored events."""
+
     max_age: Duration = Duration(180 * 86400)
     max_size_mib: Annotated[int, Meta(ge=1, le=1 << 20)] = 64
 
 
 class Silence(Section, frozen=True, kw_only=True):
+    """One [[silence]] entry, which turns matching conditions into notices or skips matching cases."""
+
     cause: str | None = None
     # A glob over probe/case, or over the case's name alone.
     case: str | None = None
@@ -116,6 +130,8 @@ class Silence(Section, frozen=True, kw_only=True):
 
 
 class Settings(Section, frozen=True, kw_only=True):
+    """The whole configuration file."""
+
     listen: str = "127.0.0.1:20835"
     log_format: LogFormat = "auto"
     # Empty until the loader fills in this user's default.

@@ -11,6 +11,8 @@ _Count = Annotated[int, Meta(ge=1)]
 
 
 class TelemetrySettings(Section, frozen=True, kw_only=True):
+    """The [telemetry] table: how often and how the GPUs are sampled."""
+
     interval: Duration = Duration(5)
     # How long one GPU may take to answer.
     timeout: Duration = Duration(5)
@@ -19,6 +21,8 @@ class TelemetrySettings(Section, frozen=True, kw_only=True):
 
 
 class Thresholds(Section, frozen=True, kw_only=True):
+    """The [thresholds] table: the limits at which readings become findings."""
+
     # The four counts below are increases within this time.
     window: Duration = Duration(3600)
     correctable_ecc_errors: _Count = 100

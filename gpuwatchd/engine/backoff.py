@@ -1,4 +1,4 @@
-"""Waiting longer and longer before more work on a GPU whose work keeps coming back."""
+"""Per-GPU exponential back-off, for work that keeps being interrupted or stays due."""
 
 import math
 import time
@@ -38,7 +38,7 @@ class Backoff:
         self._attempts[gpu].append(self._clock())
 
     def start_wait(self, gpu: str, *, free_attempts: int = 0) -> None:
-        """There is no wait until `free_attempts` have been counted."""
+        """Start the GPU's wait. There is none until `free_attempts` have been counted."""
         now = self._clock()
         doublings = sum(now - at < self._window for at in self._attempts[gpu]) - free_attempts
         wait = (
@@ -51,7 +51,11 @@ class Backoff:
         self._not_before.clear()
 
     def note_round(self, probe_runs: Sequence[ProbeRun], still_due: Callable[[Gpu], bool]) -> None:
-        """`still_due` catches a GPU that whole rounds do not satisfy, which would otherwise never rest."""
+        """Reset the back-off of each GPU whose round completed, and lengthen it where a worker ran in vain.
+
+        `still_due` catches a GPU that is due even after a complete round, which would otherwise be probed
+        nonstop.
+        """
         for gpu in {probe_run.gpu.id: probe_run.gpu for probe_run in probe_runs}.values():
             own = [probe_run for probe_run in probe_runs if probe_run.gpu.id == gpu.id]
             if not any(probe_run.interruption for probe_run in own) and not still_due(gpu):

@@ -24,7 +24,7 @@ _STALE_MARGIN_SECONDS = 15
 
 
 class HostWatcher:
-    """The GPUs of this host and their latest readings. It is thread-safe."""
+    """Samples the host, follows its kernel log, and keeps the current GPUs and readings. Thread-safe."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class HostWatcher:
         leases: Leases,
     ) -> None:
         self.gpus: Sequence[Gpu] = ()
-        # The latest one. None before the first, and while the host is paused.
+        # The latest sample. None before the first, and while the host is paused.
         self.sample: HostSample | None = None
         # GPUs with a round pending: theirs was skipped, or something happened to them since.
         self.overdue: set[str] = set()
@@ -52,7 +52,7 @@ class HostWatcher:
 
     @property
     def fresh_sample(self) -> HostSample | None:
-        """The latest sample, unless it is too old to vouch for anything."""
+        """The latest sample, or None if it is too old to count as evidence."""
         telemetry = self._configuration.settings.telemetry
         limit = _STALE_AFTER_INTERVALS * max(telemetry.interval, telemetry.timeout) + _STALE_MARGIN_SECONDS
         return self.sample if time.monotonic() - self._sampled < limit else None
@@ -66,11 +66,15 @@ class HostWatcher:
         return self.has_sampled and self.sample is None
 
     def observe(self, *, with_xid_events: bool = False) -> None:
-        """Read the host and judge it. NVML tells each listener of an Xid, so only one may count it."""
+        """Sample the host and record what it shows.
+
+        NVML reports an Xid to every listener, so only one process may pass `with_xid_events`.
+        """
         settings, sysroot = self._configuration.settings, self._configuration.sysroot
         asked = time.monotonic()
         with self._observing:
-            # Each GPU's workers ask for readings of all. Those that queued behind one look share the next.
+            # Each GPU's workers ask for readings of all GPUs. Callers that queued behind one sample share the
+            # next.
             if self._closed or self._full_sample_began > asked:
                 return
             began = time.monotonic()
@@ -97,7 +101,7 @@ class HostWatcher:
                 self._full_sample_began = began
 
     def read_kernel_log(self) -> bool:
-        """Return whether it held news."""
+        """Record the kernel log's new messages. Return whether any of them matched a rule."""
         sample = self.sample
         if sample is None or self._closed or not self._configuration.settings.logs.kernel:
             return False

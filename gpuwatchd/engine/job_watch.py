@@ -16,6 +16,8 @@ from gpuwatchd.state.storage.database import Store
 
 
 class JobWatch:
+    """Follows the job logs, and records their failures in the counters and the history."""
+
     def __init__(self, patterns: Sequence[str], store: Store, classifier: Classifier) -> None:
         with store.reading() as state:
             positions = read_cursor(state, "jobs", Positions) or Positions()

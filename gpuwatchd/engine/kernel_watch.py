@@ -1,4 +1,4 @@
-"""Entering the kernel's GPU messages in the state, each exactly once."""
+"""Recording the kernel's GPU messages in the state, each exactly once."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ from gpuwatchd.state.conditions.transaction import Transaction, open_transaction
 from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
 
-# The backlog that is there at the start is read whole, since the first verdict rests on it.
+# The backlog found at start-up is read whole, since the first verdict depends on it.
 _BACKLOG_BATCH_RECORDS = 20_000
 _BATCHES_A_POLL = 50
 # A later burst is taken in slices, with the host's readings in between.
@@ -36,17 +36,23 @@ _Matches = dict[str, KernelFinding | None]
 
 
 class _Position(Struct, kw_only=True):
-    """Stored in the same transaction as what was read, so a crash neither loses nor repeats a record."""
+    """How far the kernel log has been read.
+
+    It is stored in the same transaction as what was read, so a crash neither loses nor repeats a record.
+    """
 
     boot_id: str | None
     sequence: int = -1
-    # False until the log has once been read to its end. What it held by then is only history.
+    # False until the log has once been read to its end. Messages up to then go only into the history.
     caught_up: bool = False
-    # By "gpu xid": events counted through NVML, which the log holds too for whoever can read it.
+    # By "gpu xid": events already counted through NVML, so that a reader of the log does not count them
+    # again.
     from_nvml: dict[str, int] = {}
 
 
 class KernelWatch:
+    """Follows the kernel log, and turns its GPU messages into events, counters and conditions."""
+
     def __init__(self, sysroot: Path, store: Store, classifier: Classifier) -> None:
         self._log = KernelLog(sysroot)
         self._store = store
@@ -57,7 +63,7 @@ class KernelWatch:
         self._behind = False
 
     def poll(self, gpus: Sequence[Gpu], sample: HostSample) -> list[KernelFinding]:
-        """Take in the new messages, and return those that concern a GPU now."""
+        """Record the new messages, and return the findings that are current and not merely history."""
         live: list[KernelFinding] = []
         with self._mutex:
             backlog, deadline = self._problem is not None, time.monotonic() + _SLICE_SECONDS
@@ -69,7 +75,7 @@ class KernelWatch:
                     records, problem = [], f"{self._log.path}: {error.strerror}"
                 behind = len(records) >= limit
                 if records or problem != self._problem or self._behind:
-                    # Not inside the transaction, for which a pause or a worker's lookout would have to wait.
+                    # Classified outside the transaction, which would block a pause or a worker's preemptor.
                     matches = self._classify(records, sample)
                     with open_transaction(self._store, sample.boot_id) as transaction:
                         self._note_access(transaction, problem)
@@ -81,7 +87,7 @@ class KernelWatch:
         return live
 
     def take_xids(self, gpus: Sequence[Gpu], sample: HostSample) -> list[KernelFinding]:
-        """Take in NVML's events, which stand in for a log that is closed to us."""
+        """Record NVML's Xid events, which replace the kernel log when we cannot read it."""
         if not (self._problem and sample.xid_events):
             return []
         matches = (self._classifier.match_xid(event.code, event.gpu) for event in sample.xid_events)
@@ -143,7 +149,7 @@ def _position(transaction: Transaction) -> _Position:
     stored = read_cursor(transaction.state, "kernel", _Position)
     if stored and stored.boot_id == transaction.boot_id:
         return stored
-    # gpuwatchd has run here before, so everything since this boot is news.
+    # If gpuwatchd ran here in an earlier boot, every message of this boot is new and not merely history.
     return _Position(boot_id=transaction.boot_id, caught_up=stored is not None)
 
 
@@ -196,7 +202,7 @@ def _raise(transaction: Transaction, found: KernelFinding) -> None:
             escalates_at or transaction.now + _RECOVERY_SECONDS,
         )
     count = found.count + (current.count if current else 0)
-    # A milder message does not take back a graver one. A recovery only ends it.
+    # A less severe message does not replace a more severe one, and neither does a recovery message.
     keep = current and (
         found.recovered or SEVERITIES.index(current.severity) > SEVERITIES.index(found.severity)
     )

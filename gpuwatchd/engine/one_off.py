@@ -49,7 +49,10 @@ def check_once(engine: Engine, gpu_names: Sequence[str], plan: RoundPlan) -> Sta
 
 
 def require_evidence_of_torch(engine: Engine, status: Status) -> None:
-    """With no torch anywhere the probes could not run, which is the caller's mistake and no verdict."""
+    """Raise a UsageError if no environment has torch, unless torch was optional or something else is wrong.
+
+    The probes could not run, which is the caller's mistake and not a verdict on the GPUs.
+    """
     environments = engine.configuration.environments
     lacking = len(engine.rounds.without_torch) == len(environments)
     optional = status.basis == "passive" and environments[0].kind == "default"

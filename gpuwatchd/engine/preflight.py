@@ -27,7 +27,7 @@ _LOCATE_TIMEOUT = Duration(5)
 
 
 def check_configuration(configuration: Configuration) -> Classifier:
-    """Raise a UsageError for whatever the file's syntax could not show, and return its rule engine."""
+    """Raise a UsageError for mistakes that parsing the file could not find. Return the rule engine."""
     settings = configuration.settings
     parse_cron(settings.probes.full_cron)
     parse_timezone(settings.probes.full_timezone)
@@ -55,7 +55,7 @@ def check_configuration(configuration: Configuration) -> Classifier:
 
 
 def _only_on_the_host(configuration: Configuration, probe: str) -> bool:
-    """A command's paths may be a container's."""
+    """Whether the probe's paths must exist on the host. A `command` environment's may be a container's."""
     return all(
         each.kind != "command"
         for each in configuration.environments

@@ -1,4 +1,4 @@
-"""Entering probe runs in the state: probe records, counters, conditions and history."""
+"""Recording probe runs in the state: probe records, counters, conditions and history."""
 
 from collections.abc import Collection, Sequence
 
@@ -16,10 +16,10 @@ from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.worker.cases import LAYERS_PROBE, QUICK_PROBES
 
-# Failures that no fresh worker repeats count once this many of the latest runs had one.
+# Flaky failures, which no fresh worker repeats, count once this many of the latest runs had one.
 _FLAKY_RUNS_THAT_COUNT = 3
 _RUNS_REMEMBERED = 10
-# By condition: the stamp of the files that it was found with.
+# The name of a cursor that maps each condition to the installation stamp that it was found with.
 _INSTALLATIONS = "installations"
 
 
@@ -58,7 +58,7 @@ def record_probe_run(
         for each in transaction.conditions("kernel")
     )
     findings = judge_probe_run(probe_run, around, stumbling=stumbling, reset=reset)
-    # Once it is known to follow this GPU, a round without witnesses does not make it a new mystery.
+    # A wrong result already traced to this GPU stays silent_corruption, even in a round without controls.
     known_corrupt = {each.subject: each for each in own if each.cause == "silent_corruption"}
     findings = [
         replace(found, finding=known_corrupt[found.finding.subject], cleared_by=("operator",))
@@ -83,7 +83,10 @@ def record_probe_run(
 
 
 def _as_control(other: ProbeRun, probe_run: ProbeRun) -> ProbeRun:
-    """What a GPU passed before an upgrade, or before an image was deleted, says nothing against another."""
+    """Return `other` as a control for `probe_run`, without its passes if the environment changed in between.
+
+    What one GPU passed before an upgrade, or before an image was deleted, says nothing against another.
+    """
     alike = len({(versions_of(each.software), each.installation) for each in (other, probe_run)}) == 1
     if alike or other.environment.name != probe_run.environment.name:
         return other
@@ -91,7 +94,10 @@ def _as_control(other: ProbeRun, probe_run: ProbeRun) -> ProbeRun:
 
 
 def _note_installation(transaction: Transaction, probe_run: ProbeRun, found_keys: set[str]) -> set[str]:
-    """Return the conditions that were found with other files. A repaired torch may keep its version."""
+    """Store the installation stamps, and return the keys of conditions found with a different one.
+
+    Versions are not enough, because a repaired torch may keep its version.
+    """
     now = probe_run.installation
     if now is None:
         return set()
@@ -131,7 +137,7 @@ def _record_probes(transaction: Transaction, probe_run: ProbeRun, stack: str) ->
         transaction.state.count("probe_runs", 1, **place, outcome=outcome)
         was_flaky = any(result.failed and not (result.counts or result.known_flaw) for result in results)
         stumbles = (*(before.stumbles if before else ()), was_flaky)[-_RUNS_REMEMBERED:]
-        # A probe that had to give way leaves its last verdict standing.
+        # An interrupted probe keeps its last outcome.
         if outcome == "skipped" and probe in probe_run.unfinished:
             if was_flaky or (before and verified > before.flops_verified):
                 unproven = ProbeRecord(
@@ -177,7 +183,7 @@ def _raise(transaction: Transaction, found: ProbeFinding, probe_run: ProbeRun, s
         *(result.key for result in found.results),
         *(probe_run.skipped_after_crashes if suspends else ()),
     )
-    # A round without witnesses does not take back what an earlier one showed.
+    # A round without controls cannot assign blame, so keep the blame that an earlier round established.
     if current and current.stack == stack and finding.blame == "undetermined":
         advice = current.advice if current.blame == "hardware" else finding.advice
         finding = replace(finding, blame=current.blame, advice=advice)
@@ -232,14 +238,14 @@ def _why_over(
 
 
 def _clear_its_echo(transaction: Transaction, ended: Condition, reason: str) -> None:
-    """What kept every worker from starting also stopped multi_gpu's, which no quick round would clear."""
+    """When a start-up condition ends, clear multi_gpu's failed start too, since no quick round would."""
     echo = transaction.state.conditions.get(replace(ended, subject=MULTI_GPU).key)
     if ended.subject == STARTUP and echo and echo.cases == (f"{MULTI_GPU}/{STARTUP}",):
         transaction.clear(echo, reason)
 
 
 def _clear_what_a_pass_disproves(transaction: Transaction, probe_run: ProbeRun) -> None:
-    """Conditions from the driver and the kernel's log that wait for a whole round to pass."""
+    """After a whole quick round has passed, clear other sources' conditions that wait for a passing probe."""
     outcomes = {probe_run.outcome_of(probe) for probe in QUICK_PROBES}
     # Scripts that name the other quick probes one by one have always counted as a whole round.
     whole = set(QUICK_PROBES) <= {LAYERS_PROBE, *probe_run.probes}

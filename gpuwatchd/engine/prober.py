@@ -1,4 +1,4 @@
-"""Probing GPUs side by side: on each, a probe run by every environment."""
+"""Probing GPUs in parallel, with one probe run for each GPU and environment."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ _SUSPENDED = "suspended, because it hung this GPU; `gpuwatchd clear` lets it run
 
 @dataclass(frozen=True, kw_only=True)
 class Prober:
-    """The probes of one round."""
+    """Runs the probes of one round: it leases each GPU and runs every environment's cases on it."""
 
     configuration: Configuration
     store: Store
@@ -44,14 +44,14 @@ class Prober:
     classifier: Classifier
     sample: HostSample
     plan: RoundPlan
-    # Called from several threads, while the turn on that GPU still lasts.
+    # Called from several threads, each before its lease on that GPU ends.
     on_probe_run: Callable[[ProbeRun], None]
     # With these, each worker also inspects its environment.
     inspection_options: dict[str, Any] | None = None
 
     def probe(self, gpus: Sequence[Gpu]) -> None:
         settings = self.configuration.settings
-        # A site's model may need much of the host's memory for its reference, so GPUs take turns with those.
+        # A site's model may need much host memory for its reference, so models run on one GPU at a time.
         models = [probe.name for probe in settings.probe if probe.model and probe.name in self.plan.probes]
         others = [probe for probe in self.plan.probes if probe != MULTI_GPU and probe not in models]
         for probes, at_once in ((others, settings.probes.parallel), (models, 1)):
@@ -156,7 +156,7 @@ class Prober:
     def _skip_reason(
         self, case: Case, gpus: Sequence[Gpu], environment: Environment, lease: Lease
     ) -> str | None:
-        """Why a case has no business in this probe run."""
+        """Why a case is skipped in this probe run, if it is."""
         if not runs_in(self.configuration, case.probe, environment.name):
             return "configured for other environments"
         if case.probe == MULTI_GPU and len(gpus) == 1 and gpus[0].vendor != "cpu":

@@ -1,4 +1,4 @@
-"""Entering a sample of the host in the state."""
+"""Recording a sample of the host in the state."""
 
 from collections.abc import Sequence
 

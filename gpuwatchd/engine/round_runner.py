@@ -23,7 +23,7 @@ from gpuwatchd.state.storage.database import Store
 
 
 class RoundRunner:
-    """Runs one round at a time, and gives any thread the health that follows from the records."""
+    """Runs one round at a time, and gives any thread a health report based on the stored records."""
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class RoundRunner:
         return probe_runs
 
     def record_failures(self, probe_run: ProbeRun) -> None:
-        """Enter a probe run that was made outside any round."""
+        """Record a probe run that was made outside any round."""
         self._host.read_kernel_log()
         sample = self._host.sample
         boot = sample.boot_id if sample else boot_id(str(self._configuration.sysroot))
@@ -92,7 +92,7 @@ class RoundRunner:
 
     @contextlib.contextmanager
     def report(self, probes: Sequence[str]) -> Iterator[HealthReport]:
-        """The state stays locked while the verdict is in use."""
+        """Yield a HealthReport. The state stays locked while it is in use."""
         with self._store.reading() as state:
             yield HealthReport(
                 configuration=self._configuration,
@@ -176,6 +176,9 @@ class RoundRunner:
 
 
 def _awaits_controls(probe_run: ProbeRun) -> bool:
-    """A failure does, unless it hung a GPU: the host may not live to see the end of the round."""
+    """Whether recording waits for the round's other runs, which serve as controls.
+
+    A failure waits, unless it hung a GPU: the host may then go down before the round ends.
+    """
     failures = [result for result in probe_run.results if result.counts]
     return bool(failures) and (probe_run.gpu.vendor == "cpu" or not any(result.hung for result in failures))

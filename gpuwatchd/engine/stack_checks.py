@@ -56,7 +56,7 @@ def environment_findings(
 
 
 def _validate(inspection: dict[str, Any]) -> Inspection:
-    """Part by part, so that one garbled answer does not cost the others."""
+    """Validate a worker's inspection part by part, so that one garbled part does not discard the others."""
     parts: dict[str, Any] = {}
     garbled = {}
     for field in msgspec.structs.fields(Inspection):

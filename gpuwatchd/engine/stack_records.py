@@ -1,4 +1,4 @@
-"""Running the stack checks on the host and in each environment, and entering what they find."""
+"""Running the stack checks on the host and in each environment, and recording what they find."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ from gpuwatchd.state.storage.locks import inspection_lock
 
 
 class Inspector:
-    """The stack checks of one round."""
+    """Runs the stack checks of one round, and records their findings."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Inspector:
             holds = self._holds()
             if maintenance_hold(holds) or plan.stop.is_set():
                 return None
-            # Counting devices opens every GPU of a vendor, held ones too.
+            # Counting devices opens every GPU of a vendor, paused ones too.
             options = self.options | {"countable_vendors": []} if holds else self.options
             preemptor = Preemptor(
                 plan.tag, lambda: "called off" if plan.stop.is_set() or self._holds() - holds else None

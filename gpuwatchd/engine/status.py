@@ -1,4 +1,4 @@
-"""Putting the state and the latest look at the host together into a status."""
+"""Combining the state and the latest sample of the host into a status."""
 
 import socket
 from collections import defaultdict
@@ -38,12 +38,14 @@ from gpuwatchd.worker.cases import LAYERS_PROBE
 
 @dataclass(frozen=True, kw_only=True)
 class HealthReport:
+    """A view of the state and the latest sample that works out each GPU's health and builds the Status."""
+
     configuration: Configuration
     state: State
     gpus: Sequence[Gpu]
-    # None when there is no fresh one.
+    # None when there is no fresh sample.
     sample: HostSample | None
-    # Those that must have passed for a GPU to be healthy. With none, readings alone decide.
+    # The probes that must have passed for a GPU to be healthy. If empty, readings alone decide.
     probes: Sequence[str]
     # By GPU: the results that say why its latest round was skipped.
     skips: Mapping[str, Sequence[Result]]
@@ -77,7 +79,7 @@ class HealthReport:
                 SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
             ),
             results=(*stored, *skipped),
-            # A card takes its comparison along to another slot.
+            # A card that moved to another slot keeps its comparison, which still names the old id.
             comparisons=tuple(
                 replace(each.comparison, gpu=each.gpu) for each in baselines if each.comparison
             ),
@@ -87,7 +89,7 @@ class HealthReport:
     def records(
         self, gpus: Sequence[Gpu] | None = None, probes: Sequence[str] | None = None
     ) -> list[ProbeRecord]:
-        """By default those of every GPU and every probe."""
+        """The stored probe records, by default of every managed GPU and every probe."""
         return [
             record
             for gpu in gpus or self.gpus
@@ -121,9 +123,9 @@ class HealthReport:
         return None if verified else "no environment has passed its probes"
 
     def missing_round(self, gpu: Gpu, sample: HostSample, *, as_recorded: bool = False) -> str | None:
-        """Why the stored probe records, passed or failed, do not speak of the GPU as it is now.
+        """Why the stored probe records, passed or failed, do not describe the GPU as it is now.
 
-        With `as_recorded`, a round counts as whole if it was when it ran.
+        With `as_recorded`, a round from before the layers probe existed still counts as complete.
         """
         for environment in self.configuration.environments:
             known = self.state.environments.get(environment.name)
@@ -139,7 +141,7 @@ class HealthReport:
 
     @cached_property
     def _partitions(self) -> defaultdict[str | None, list[Gpu]]:
-        """By their card."""
+        """The partitions, by their card's id."""
         partitions = defaultdict(list)
         for gpu in self.gpus:
             partitions[gpu.parent].append(gpu)

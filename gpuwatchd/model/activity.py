@@ -2,11 +2,14 @@
 
 from msgspec import Struct
 
-# Every worker's command line holds this and a random suffix. Unlike a PID, it survives a container boundary.
+# Every worker's command line contains this and a random suffix. Unlike a PID, it is the same on both sides of
+# a container boundary.
 WORKER_TAG_PREFIX = "gpuwatchd-worker-"
 
 
 class GpuProcess(Struct, frozen=True, kw_only=True):
+    """A process that has a GPU open."""
+
     pid: int
     # False when the PID is not in our /proc, as when gpuwatchd itself is in a container.
     visible: bool = True
@@ -20,7 +23,7 @@ class GpuProcess(Struct, frozen=True, kw_only=True):
 
 
 class Activity(Struct, frozen=True, kw_only=True):
-    """Each field is None where it could not be read."""
+    """How a GPU is being used at one moment. Each field is None where it could not be read."""
 
     processes: tuple[GpuProcess, ...] | None = None
     utilization_ratio: float | None = None

@@ -4,12 +4,12 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 
 
 def age(seconds: float) -> str:
-    """As in "5 min"."""
+    """Format a duration like "5 min"."""
     unit, size = next(((unit, size) for unit, size in _UNITS if seconds >= 2 * size), ("s", 1))
     return f"{max(seconds, 0) / size:.0f} {unit}"
 
 
 def terse_age(seconds: float) -> str:
-    """As in "5m", which is how options take durations."""
+    """Format a duration like "5m", which is how options take durations."""
     count, unit = age(seconds).split()
     return count + unit[0]

@@ -28,9 +28,11 @@ class ComparisonStatus(Struct, frozen=True, kw_only=True):
 
 
 class Rate(Struct, frozen=True, kw_only=True):
+    """The measured throughput of one case at one shape."""
+
     probe: str
     case: str
-    # Its sizes joined by x.
+    # The shape's sizes, joined by "x".
     shape: str
     flops_per_second: float
 
@@ -41,16 +43,20 @@ class BaselineStatus(Struct, frozen=True, kw_only=True):
     gpu: str
     environment: str
     taken: Timestamp
-    # Of the newest measurement, which is the baseline itself at first.
+    # When the newest measurement was taken. At first that is the baseline itself.
     measured: Timestamp
     rates: tuple[Rate, ...] = ()
-    # When the latest change of stack was noticed, and whether its comparison is still to come.
+    # When the latest change of stack was noticed.
     stack_changed: Timestamp | None = None
+    # Whether the comparison for that change is still pending.
     owes_comparison: bool = False
 
 
 class Baseline(BaselineStatus, frozen=True, kw_only=True):
-    """Its files are named within the state folder's `baselines`."""
+    """The stored record of one GPU's baseline in one environment.
+
+    Its file names are relative to `baselines` in the state folder.
+    """
 
     file: str
     latest_file: str
@@ -58,18 +64,19 @@ class Baseline(BaselineStatus, frozen=True, kw_only=True):
     ended: Timestamp
     # The newest measurement of the baseline's own stack, if that is a later one.
     settled_file: str | None = None
-    # As last seen: digests of the environment's stack, its files and the host's stack, and the GPU's own.
+    # As last seen: digests of the environment's stack, its files and the host's stack; then the GPU's stack.
     stack: str
     installation: str = ""
     host_stack: str = ""
     gpu_stack: dict[str, str] = {}
     comparison: ComparisonStatus | None = None
     comparison_file: str | None = None
-    # How many measurements in a row left a question open. Each lengthens the wait for the next.
+    # How many measurements in a row left the result in doubt. Each lengthens the wait for the next.
     doubts: int = 0
     # The cases that the newest measurement found slower than the baseline, and than identical GPUs.
     slow_cases: tuple[str, ...] = ()
     lagging_cases: tuple[str, ...] = ()
+    # The lagging cases that an operator has accepted.
     accepted_lags: tuple[str, ...] = ()
 
     @property

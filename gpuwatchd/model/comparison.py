@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 ComparisonVerdict = Literal["same", "improved", "inconclusive", "regressed"]
-# In the order in which one decides a whole comparison.
+# In order of precedence: the first one that applies is the whole comparison's verdict.
 VERDICTS: tuple[ComparisonVerdict, ...] = ("regressed", "inconclusive", "improved", "same")
 
 # In the order in which they are reported.
@@ -30,12 +30,16 @@ Pace = Literal["slower", "faster", "same", "unclear"]
 
 
 class Side(Struct, frozen=True, kw_only=True):
+    """Identifies one of the two snapshots in a comparison."""
+
     name: str
     host: str
     taken: float
 
 
 class StackChange(Struct, frozen=True, kw_only=True):
+    """One item of the stack, such as the driver's version, that differs between two snapshots."""
+
     key: str
     before: str | None
     after: str | None
@@ -45,7 +49,10 @@ class StackChange(Struct, frozen=True, kw_only=True):
 
 
 class Change(Struct, frozen=True, kw_only=True):
-    """`gpu` and `environment` are those of the later snapshot, where it has them."""
+    """One difference in results or findings between two snapshots.
+
+    `gpu` and `environment` are those of the later snapshot, where it has them.
+    """
 
     kind: ChangeKind
     effect: Effect
@@ -55,13 +62,15 @@ class Change(Struct, frozen=True, kw_only=True):
     case: str | None = None
     detail: str
     cause: str | None = None
-    # After over before: of speed, with its interval, or of the error or the memory.
+    # After divided by before: for speed (with its interval in `low` and `high`), error or memory.
     ratio: float | None = None
     low: float | None = None
     high: float | None = None
 
 
 class Speed(Struct, frozen=True, kw_only=True):
+    """The speed of one case in two snapshots, as a ratio with its interval."""
+
     gpu: str
     environment: str
     probe: str
@@ -83,7 +92,7 @@ class Gap(Struct, frozen=True, kw_only=True):
 
     gpu: str | None
     environment: str | None
-    # As probe/case. With none, everything in that place.
+    # As probe/case. If empty, the gap covers everything on that GPU and environment.
     cases: tuple[str, ...] = ()
     reason: str
     # False where nothing can have been lost, because it did not run before either.
@@ -91,6 +100,8 @@ class Gap(Struct, frozen=True, kw_only=True):
 
 
 class Comparison(Struct, frozen=True, kw_only=True):
+    """The result of comparing two snapshots: the verdict, the differences, and what was not compared."""
+
     verdict: ComparisonVerdict
     summary: str
     advice: tuple[str, ...]
@@ -102,7 +113,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     changes: tuple[Change, ...]
     speeds: tuple[Speed, ...]
     not_compared: tuple[Gap, ...]
-    # Cases that fail in both, as gaps that leave no doubt.
+    # Cases that fail in both snapshots, as gaps with `leaves_doubt` false.
     still_failing: tuple[Gap, ...]
     # How many cases passed in both and showed no change.
     unchanged: int

@@ -16,6 +16,8 @@ HEALTH_STATES: tuple[Health, ...] = ("healthy", "unknown", "degraded", "failed")
 
 
 class Finding(Struct, frozen=True, kw_only=True):
+    """A problem, with its cause, blame, severity, evidence and advice."""
+
     cause: str
     blame: Blame
     severity: Severity

@@ -1,4 +1,4 @@
-"""What the database holds. Fields may be added, with defaults; none may be renamed or dropped."""
+"""The records in the database. Fields may be added, with defaults; none may be renamed or dropped."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ from gpuwatchd.model.timestamps import Deadline, Timestamp
 
 
 class Condition(Finding, frozen=True, kw_only=True):
-    """A finding that still holds."""
+    """A finding that still applies, stored until something clears it."""
 
     source: Source
     since: Timestamp
@@ -32,7 +32,7 @@ class Condition(Finding, frozen=True, kw_only=True):
     isolation: str | None = None
     # The same fault was there before a reboot.
     repeat: bool = False
-    # The configured reason. Never stored, because it follows the configuration.
+    # The reason of the silence that matches it. Never stored, because it follows the configuration.
     silenced: str | None = None
 
     @property
@@ -57,11 +57,12 @@ class ProbeRecord(Struct, frozen=True, kw_only=True):
     stack: str
     device: OpenedDevice | None = None
     results: tuple[Result, ...]
-    # For the latest runs, oldest first: whether one had a failure that a fresh worker did not repeat.
+    # Flaky failures. For each of the latest runs, oldest first: whether it had a failure that a fresh worker
+    # did not repeat.
     stumbles: tuple[bool, ...] = ()
-    # By attention pattern: how long before `finished` its forced backends ran, if they sat this run out.
+    # By attention pattern that this run deferred: how long before `finished` its forced backends last ran.
     waited: dict[str, float] = {}
-    # Of all runs so far.
+    # The total over all runs so far.
     flops_verified: float = 0.0
 
     @property
@@ -74,8 +75,10 @@ def probe_key(gpu: str, environment: str, probe: str) -> str:
 
 
 class KnownGpu(Struct, frozen=True, kw_only=True):
+    """A GPU that has been seen on this host, remembered so that its disappearance is noticed."""
+
     gpu: Gpu
-    # Another card took its slot. Its records wait under its UUID in case it turns up again.
+    # Another card took its slot. Its records are kept under its UUID in case it comes back.
     shelved: bool = False
 
     @property
@@ -84,6 +87,8 @@ class KnownGpu(Struct, frozen=True, kw_only=True):
 
 
 class KnownEnvironment(Struct, frozen=True, kw_only=True):
+    """An environment, with the software that a worker last reported in it."""
+
     name: str
     software: Software
 
@@ -108,7 +113,7 @@ class StoredCounter(Struct, frozen=True, kw_only=True):
 
 
 class Hold(Struct, frozen=True, kw_only=True):
-    """A named pause of one GPU or, with none, of the whole host."""
+    """A named pause of one GPU or, if `gpu` is None, of the whole host. `status` and the JSON say "hold"."""
 
     name: str
     gpu: str | None = None
@@ -116,7 +121,7 @@ class Hold(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     since: Timestamp
     until: Deadline | None = None
-    # A job's hold names a Slurm job or a process, and ends with it or with this boot.
+    # A pause for a job names a Slurm job or a process, and ends with it or with this boot.
     slurm_job: str | None = None
     pid: int | None = None
     pid_started: float | None = None
@@ -132,7 +137,7 @@ class Hold(Struct, frozen=True, kw_only=True):
 
 
 class Cursor(Struct, frozen=True, kw_only=True):
-    """Where a reader left off, as its own JSON."""
+    """A reader's saved position or other private state, as JSON in a format that the reader chooses."""
 
     reader: str
     position: str
@@ -146,7 +151,7 @@ class Storm(Struct, frozen=True):
     """A failure that repeats so often that the history gets only one entry a minute for it."""
 
     source: Source
-    # When the last entry was made.
+    # When the last history entry for it was written.
     noted: Timestamp
     # The latest occurrence since then, with the count of all of them.
     unnoted: Finding | None = None
@@ -166,7 +171,8 @@ class CrashStreak(Struct, kw_only=True):
     rounds: int
     cases: list[str]
     stack: str
-    # Of the last crash that was counted. A record repeats that result for as long as its case is skipped.
+    # The seed of the last crash that was counted, so that it counts only once: a probe record repeats that
+    # result for as long as its case is skipped.
     seed: int | None
     # The daemon skips these cases until then.
     until: Deadline
@@ -187,13 +193,15 @@ EventKind = Literal[
 
 
 class Event(Struct, frozen=True, kw_only=True):
+    """One entry in the history, as `gpuwatchd events` shows it."""
+
     time: float
     kind: EventKind
     gpu: str | None = None
     cause: str | None = None
     source: Source | None = None
     finding: Finding | None = None
-    # What replays a probe's failure.
+    # For a probe's failure: the result, which has what is needed to replay it.
     result: Result | None = None
     by: str | None = None
     reason: str | None = None

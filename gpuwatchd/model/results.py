@@ -1,4 +1,4 @@
-"""What running the probes gave."""
+"""The results of probes: of one case, and of a whole probe run."""
 
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -10,10 +10,11 @@ from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
 
 Outcome = Literal["pass", "wrong_result", "error", "crash", "timeout", "skipped"]
-# In the order in which they decide a whole probe's outcome.
+# In order of precedence: the first one that a case has is the whole probe's outcome.
 OUTCOMES: tuple[Outcome, ...] = ("wrong_result", "crash", "timeout", "error", "pass", "skipped")
 
-# Stand for a case in the one result of a probe whose worker did not start, or was not started.
+# Placeholder case names for the single result of a probe whose worker failed to start (STARTUP), or that was
+# skipped (ALL_CASES).
 STARTUP = "startup"
 ALL_CASES = "all"
 # The probe that takes all GPUs at once.
@@ -21,7 +22,7 @@ MULTI_GPU = "multi_gpu"
 
 
 class Mismatch(Struct, frozen=True, kw_only=True):
-    """The first bad element of a wrong result, and how the others in that output lie."""
+    """The first bad element of a wrong result, and how the other bad elements are spread over the output."""
 
     tensor: str
     index: tuple[int, ...]
@@ -32,7 +33,8 @@ class Mismatch(Struct, frozen=True, kw_only=True):
     # Which call of the case, from 0, and the check that found it.
     repeat: int | None = None
     method: str | None = None
-    # Where rounding alone could not be that large: the share of its row that it could reach.
+    # Set when the error is too large to be rounding: the most that rounding could explain, as a share of the
+    # element's row.
     tolerance: float | None = None
     elements: int | None = None
     wrong_elements: int | None = None
@@ -45,6 +47,8 @@ class Mismatch(Struct, frozen=True, kw_only=True):
 
 
 class Result(Struct, frozen=True, kw_only=True):
+    """The outcome and measurements of one case on one GPU in one environment."""
+
     gpu: str
     environment: str
     probe: str
@@ -61,7 +65,7 @@ class Result(Struct, frozen=True, kw_only=True):
     duration_seconds: float | None = None
     flops_per_second: float | None = None
     bytes_per_second: float | None = None
-    # Of tensors on a GPU.
+    # The peak memory of tensors on the GPU.
     peak_memory_bytes: int | None = None
     # The same with torch's cache and the context.
     peak_footprint_bytes: int | None = None
@@ -74,7 +78,8 @@ class Result(Struct, frozen=True, kw_only=True):
     device_seconds: float | None = None
     compile_seconds: float | None = None
 
-    # Of the quick level: all the case's work with its warm-ups, and that whose every output bit was checked.
+    # Quick level only: all the case's work including warm-ups, and the part whose every output bit was
+    # checked.
     flops_executed: float | None = None
     flops_verified: float | None = None
     calls: int | None = None
@@ -84,7 +89,8 @@ class Result(Struct, frozen=True, kw_only=True):
     uniform: bool | None = None
     # The format whose every bit a product's operands used: for fp32, "tf32" where that is switched on.
     precision: str | None = None
-    # Of the case's operands, bounds and use of memory. Some figures compare only within one.
+    # The version of the case's operands, bounds and use of memory. Some figures are comparable only within
+    # one revision.
     revision: int = 1
 
     # Only in a failure.
@@ -104,13 +110,13 @@ class Result(Struct, frozen=True, kw_only=True):
 
     @property
     def hung(self) -> bool:
-        """Not for a timeout that may be a slow disk's, download's or compiler's."""
+        """Whether the GPU hung. False for a timeout that a slow disk, download or compiler may explain."""
         merely_slow = self.cause in ("unclassified", "kernel_compile_failed")
         return self.cause == "gpu_hang" or (self.outcome == "timeout" and not merely_slow)
 
     @property
     def counts(self) -> bool:
-        """Whether it fails its probe. A wrong result is never forgiven; other failures must repeat."""
+        """Whether it fails its probe. Wrong results do, except known flaws; other failures must repeat."""
         if self.outcome == "wrong_result":
             return not self.known_flaw
         return self.failed and bool(self.repeated)
@@ -134,17 +140,18 @@ class ProbeRun(Struct, frozen=True, kw_only=True):
     device: OpenedDevice | None = None
     # A stamp of the environment's files, which stayed the same throughout. None if it was skipped.
     installation: str | None = None
-    # What the worker found for the stack checks, if it was asked to look.
+    # What the worker found for the stack checks, if it was asked to inspect its environment.
     inspection: dict[str, Any] | None = None
-    # What the rule engine made of each failure's output, by Result.key, and of the output beside those.
+    # The rule engine's diagnosis of each failure's output, by Result.key.
     diagnoses: dict[str, Finding] = {}
+    # Cosmetic findings from the workers' output, which belong to no failure.
     bystanders: tuple[Finding, ...] = ()
     # Why it stopped early or never began, and the probes that this left incomplete.
     interruption: str | None = None
     unfinished: frozenset[str] = frozenset()
     # The keys of cases that are known to fail, and were not run for that reason.
     suspended: frozenset[str] = frozenset()
-    # The keys of cases whose turn it was not.
+    # The keys of cases that the rotation left for a later round.
     deferred: frozenset[str] = frozenset()
     # The keys of cases that were skipped because others had hung the GPU.
     skipped_after_crashes: tuple[str, ...] = ()

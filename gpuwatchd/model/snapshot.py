@@ -1,4 +1,4 @@
-"""A snapshot's document. Within a version, fields may be added with defaults, and none may change."""
+"""The format of a snapshot file. Within a version, fields may be added with defaults, and none may change."""
 
 from typing import Annotated
 
@@ -17,9 +17,12 @@ Seconds = Annotated[float, Meta(ge=1e-12, le=1e6)]
 
 
 class Timing(Result, frozen=True, kw_only=True):
-    """A throughput case at one shape. Its duration and rate are typical ones, its error the first's."""
+    """The timing of a throughput case at one shape.
 
-    # Of one call, in each worker.
+    Its duration and rate are typical values. Its error is that of the first result.
+    """
+
+    # The duration of one call, in each worker.
     seconds: tuple[Seconds, ...]
 
 
@@ -38,7 +41,7 @@ class TimedWorker(Struct, frozen=True, kw_only=True):
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    """One environment on one GPU."""
+    """The results and timings of one environment on one GPU."""
 
     gpu: str
     environment: str
@@ -50,6 +53,8 @@ class Run(Struct, frozen=True, kw_only=True):
 
 
 class SnapshotGpu(Struct, frozen=True, kw_only=True):
+    """A GPU as a snapshot records it: its identity, state and stack."""
+
     id: str
     vendor: Vendor
     name: str
@@ -60,10 +65,14 @@ class SnapshotGpu(Struct, frozen=True, kw_only=True):
 
 
 class SnapshotFinding(Finding, frozen=True, kw_only=True):
+    """A finding as a snapshot records it, with its source."""
+
     source: Source
 
 
 class Snapshot(Struct, frozen=True, kw_only=True):
+    """A machine's stack, findings, results and timings at one time."""
+
     format: str = FORMAT
     version: int = VERSION
     name: str
@@ -71,15 +80,15 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     # Unix time.
     taken: Annotated[float, Meta(ge=0, le=1e11)]
     gpuwatchd: str
-    # Of every case's inputs.
+    # The seed of every case's inputs.
     seed: int | None = None
     probes: tuple[str, ...]
-    # Shared by two snapshots whose workers took turns.
+    # An id shared by two snapshots that were taken together, with their workers alternating.
     interleaved: str | None = None
     stack: Stack
     environments: dict[str, Stack]
     gpus: tuple[SnapshotGpu, ...]
-    # The ids of others that were there, but not chosen, excluded or divided into partitions.
+    # The ids of other GPUs that were present, but not chosen, excluded or divided into partitions.
     left_out: tuple[str, ...] = ()
     findings: tuple[SnapshotFinding, ...]
     runs: tuple[Run, ...]

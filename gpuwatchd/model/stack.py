@@ -25,7 +25,7 @@ class DeviceNode(Struct, frozen=True, kw_only=True):
     gid: int
     group: str | None = None
     has_acl: bool = False
-    # Whether whoever looked may read and write it.
+    # Whether the process that inspected it may read and write it.
     accessible: bool | None = None
 
 
@@ -123,7 +123,7 @@ class Libdrm(Struct, frozen=True, kw_only=True):
     complaint: str | None = None
     # As it would try them. It uses the last one, if that is readable.
     tables: tuple[IdsTable, ...] = ()
-    # Readable tables elsewhere in the environment.
+    # Readable tables elsewhere in the environment, which could replace a missing or faulty one.
     spares: tuple[IdsTable, ...] = ()
 
 
@@ -131,9 +131,10 @@ class Cache(Struct, frozen=True, kw_only=True):
     """A folder for downloaded models or compiled kernels, and whether it can be written."""
 
     name: str
+    # What the folder contains.
     holds: Literal["models", "kernels"]
     path: str
-    # What moves it, and whether that is set.
+    # The environment variable that moves it, and whether that is set.
     variable: str
     configured: bool
     # `path` or its nearest ancestor that exists, and why a write there failed.
@@ -155,5 +156,5 @@ class Inspection(Struct, frozen=True, kw_only=True):
     libdrm: Libdrm | None = None
     shared_memory: Space | None = None
     caches: tuple[Cache, ...] = ()
-    # Why, by the part's name.
+    # Why each failed part failed, by the part's name.
     failures: dict[str, str] = {}

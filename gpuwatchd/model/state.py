@@ -21,7 +21,7 @@ from gpuwatchd.model.records import (
 
 @dataclass
 class State:
-    """Each table maps a record's `key` to the record."""
+    """Everything stored about one machine, as tables that map a record's `key` to the record."""
 
     gpus: dict[str, KnownGpu] = field(default_factory=dict)
     environments: dict[str, KnownEnvironment] = field(default_factory=dict)
@@ -29,8 +29,11 @@ class State:
     # The last condition of each kind to be cleared, by which a returning fault is recognised.
     past_conditions: dict[str, Condition] = field(default_factory=dict)
     probes: dict[str, ProbeRecord] = field(default_factory=dict)
+    # Counters. This field and the next two are named after their database tables.
     tallies: dict[str, StoredCounter] = field(default_factory=dict)
+    # Pauses.
     holds: dict[str, Hold] = field(default_factory=dict)
+    # Cursors.
     bookmarks: dict[str, Cursor] = field(default_factory=dict)
     baselines: dict[str, Baseline] = field(default_factory=dict)
     # Not yet written to the history.
@@ -43,7 +46,7 @@ class State:
         )
 
     def move_records(self, new_id: Callable[[str], str | None]) -> None:
-        """File every GPU's conditions, probes and baselines under `new_id(old)`, or drop them for None."""
+        """Move every GPU's conditions, probes and baselines to `new_id(old)`, or drop them for None."""
 
         def moved(conditions: dict[str, Condition]) -> dict[str, Condition]:
             kept = [

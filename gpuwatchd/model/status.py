@@ -16,6 +16,8 @@ JSON_SCHEMA = 1
 
 
 class GpuStatus(Gpu, frozen=True, kw_only=True):
+    """A GPU with its health, latest probe times, readings and processes."""
+
     health: Health
     # The evidence that a verdict of healthy lacks, if any.
     missing_evidence: str | None = None
@@ -31,7 +33,7 @@ class GpuStatus(Gpu, frozen=True, kw_only=True):
 
 
 class EnvironmentStatus(Struct, frozen=True, kw_only=True):
-    """The versions are None until a worker has reported them."""
+    """An environment and its versions, which are None until a worker has reported them."""
 
     name: str
     python: str | None = None
@@ -41,6 +43,8 @@ class EnvironmentStatus(Struct, frozen=True, kw_only=True):
 
 
 class SilenceStatus(Struct, frozen=True, kw_only=True):
+    """A configured silence, as the status lists it."""
+
     cause: str | None
     case: str | None
     gpu: str | None
@@ -49,6 +53,8 @@ class SilenceStatus(Struct, frozen=True, kw_only=True):
 
 
 class Status(Struct, frozen=True, kw_only=True):
+    """The health of a machine and its GPUs, with the findings and results behind it."""
+
     schema: int = JSON_SCHEMA
     version: str
     host: str

@@ -1,4 +1,4 @@
-"""Keeping text from logs, devices and users inert."""
+"""Making text from logs, devices and users safe to print."""
 
 import re
 

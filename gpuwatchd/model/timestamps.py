@@ -6,9 +6,9 @@ from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 from msgspec import Struct
 from msgspec.structs import replace
 
-# When something happened. Its age survives a step.
+# When something happened. A clock step leaves its age unchanged.
 Timestamp = Annotated[float, "timestamp"]
-# When something is to happen. The time left survives a step.
+# When something is to happen. A clock step leaves the remaining time unchanged.
 Deadline = Annotated[float, "deadline"]
 
 
@@ -19,7 +19,7 @@ def shifted(value: Any, kind: Any, step: float, now: float) -> Any:
     if kind == Deadline:
         return value + step
     if kind == Timestamp:
-        # What an earlier boot stored by a right clock must not end up in the future.
+        # A time that an earlier boot stored under a correct clock must not end up in the future.
         return min(value + step, now)
     if isinstance(value, Struct):
         fields = get_type_hints(type(value), include_extras=True)

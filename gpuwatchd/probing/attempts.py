@@ -29,16 +29,20 @@ _KILLED_ADVICE = (
 
 @dataclass(frozen=True)
 class Attempt:
+    """The result of one try at a case, with the diagnosis if it failed."""
+
     result: Result
     # None where the worker failed before its first case.
     case: Case | None = None
     diagnosis: Finding | None = None
-    # The failure cost the worker its life.
+    # The failure ended the worker.
     fatal: bool = False
 
 
 @dataclass(frozen=True)
 class AttemptReader:
+    """Turns a WorkerRun on one GPU and environment into Attempts, and diagnoses the failures."""
+
     gpu: Gpu
     environment: Environment
     seed: int
@@ -50,7 +54,7 @@ class AttemptReader:
         attempts = []
         for case in cases:
             finished, last = run.finished.get(case.key), case.key == run.last_case
-            # A death that follows an exception is its echo.
+            # If the case had already reported a failure, the worker's death is only a consequence of it.
             if last and run.death and not (finished and finished.outcome not in ("pass", "skipped")):
                 attempts.append(self._death(self.blank(case), case, run.death, run))
             elif finished:
@@ -149,7 +153,8 @@ class AttemptReader:
             cause=death.cause,
         )
         if death.killed:
-            # Whatever it had printed, and whichever GPU it was on.
+            # A kill from outside is blamed on the host, whatever the worker printed and whichever GPU it
+            # used.
             diagnosis = finding(
                 "crashed",
                 blame="host",

@@ -1,4 +1,4 @@
-"""The cases that have cost a worker its life in one probe run, and the others that they speak for."""
+"""Limiting how many workers may crash or hang in one probe run."""
 
 from collections import Counter
 
@@ -9,6 +9,11 @@ _DEATHS_BEFORE_SKIPPING = 2
 
 
 class CrashBudget:
+    """Counts confirmed worker deaths in one probe run, and says which remaining cases to skip.
+
+    After two deaths with the same cause, a probe's remaining cases on that backend are skipped.
+    """
+
     def __init__(self, *, on_gpu: bool) -> None:
         self._on_gpu = on_gpu
         self._deaths: Counter[tuple[str, str | None, str | None]] = Counter()
@@ -26,7 +31,10 @@ class CrashBudget:
         return same or (result.hung and bool(self._hangs))
 
     def would_hang(self, case: Case) -> bool:
-        """A hang may reset the GPU, so it rules out its whole probe, and everything if two probes hang."""
+        """Whether to skip `case` because others hung, since each hang may reset the GPU.
+
+        Two hangs in one probe rule out that probe. Hangs in two probes rule out every case.
+        """
         return self._hangs[case.probe] >= _DEATHS_BEFORE_SKIPPING or len(self._hangs) > 1
 
     def reason_to_skip(self, case: Case) -> str | None:

@@ -1,4 +1,4 @@
-"""The one door to the drivers, which a maintenance pause closes."""
+"""Access to the GPU drivers, which a maintenance pause shuts off."""
 
 import threading
 import time
@@ -12,12 +12,14 @@ from gpuwatchd.state.pauses import maintenance_hold
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import driver_lock
 
-# `pause` holds the lock for an instant, to see that nobody else does.
+# `pause` takes the lock for an instant to see that nobody else has it, so one try is not enough.
 _LOCK_ATTEMPTS = 20
 _RETRY_SECONDS = 0.02
 
 
 class DriverAccess:
+    """The engine's only way to read the drivers. It closes them while the host is paused for maintenance."""
+
     def __init__(self, configuration: Configuration, store: Store) -> None:
         self._settings = settings = configuration.settings
         self._store = store
@@ -28,7 +30,7 @@ class DriverAccess:
         self._held_idle_since: dict[str, float] = {}
 
     def sample(self) -> HostSample | None:
-        """None while the host is paused."""
+        """Sample the host. Return None while it is paused."""
         with self._mutex:
             if self.paused() or not self._take_lock() or self.paused():
                 self.close()

@@ -17,7 +17,10 @@ _PACKAGES = ("torch", "pytorch", "triton", "transformers", "numpy")
 
 
 def installation_stamp(environment: Environment) -> str:
-    """Changes when the interpreter, torch or a library of theirs is replaced. Blind inside a container."""
+    """A digest that changes when the interpreter, torch or one of their libraries is replaced.
+
+    It cannot see files inside a container.
+    """
     program = shutil.which(environment.argv[0], path=environment.variables.get("PATH"))
     if program is None:
         return "missing"
@@ -36,7 +39,7 @@ def installation_stamp(environment: Environment) -> str:
 
 
 def versions_of(software: Software | None) -> tuple[str | None, ...] | None:
-    """All that tells one image from the next."""
+    """The main versions, which are all that tells one container image from the next."""
     return (software.python, software.torch, software.runtime, software.transformers) if software else None
 
 
@@ -46,7 +49,7 @@ def _entries(folder: str) -> Iterator[str]:
 
 
 def _fact(path: str) -> str:
-    # Not a folder's time, which the first import moves by leaving a __pycache__ in it.
+    # A folder's mtime is left out, because the first import changes it by creating a __pycache__.
     with contextlib.suppress(OSError):
         if os.path.isfile(path):
             details = os.stat(path)

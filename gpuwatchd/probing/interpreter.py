@@ -11,7 +11,8 @@ from gpuwatchd.host.vendors import variable_prefixes
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 
-# With the vendors' own, all that a worker running as another user inherits: root's may hold secrets.
+# A worker that runs as another user inherits only these variables and the vendors' own, because root's may
+# contain secrets.
 _SHARED_NAMES = ("PATH", "LANG", "TZ", "LD_LIBRARY_PATH", "MODULEPATH")
 _SHARED_PREFIXES = ("LC_", "TORCH", "PYTORCH_", "OMP_")
 _MAX_LINKS = 40
@@ -34,7 +35,7 @@ def check_startable(environment: Environment) -> None:
 
 
 def refuse_foreign_script(environment: Environment, path: str) -> None:
-    """A site's probe is code too, and root must not run another user's."""
+    """Raise a UsageError if root would run a site probe's code that another user can change."""
     if os.geteuid() == 0 and environment.user is None and os.path.isabs(path) and os.path.exists(path):
         _refuse_foreign_code(Path(path), f"environment {environment.name!r}: ")
 
@@ -97,7 +98,7 @@ def _refuse_foreign_code(program: Path, where: str) -> None:
 
 
 def _paths_that_decide(program: Path) -> Iterator[Path]:
-    """Whoever controls one of these controls what `program` runs: a link to /usr/bin proves nothing."""
+    """The paths whose owners control what `program` runs. A link to /usr/bin alone does not make it safe."""
     prefix = program.parent.parent
     for pattern in ("pyvenv.cfg", "lib/python*/site-packages", "lib/python*/site-packages/torch"):
         for path in prefix.glob(pattern):

@@ -1,4 +1,4 @@
-"""Getting a turn on GPUs: their locks, the look at who uses them, and the lookout for arriving jobs."""
+"""Leasing GPUs: taking their locks, checking that they are idle, and watching for arriving jobs."""
 
 import contextlib
 import time
@@ -26,16 +26,19 @@ _SETTLE_SECONDS = 1.5
 
 
 class Lease:
-    """The observer of every worker that runs during it."""
+    """The right to run workers on some GPUs, unless `refusal` says why not.
+
+    It is also the Observer of every worker that runs under it, and stops the worker when a job arrives.
+    """
 
     def __init__(self, tag: str, worker_pids: deque[int]) -> None:
         self.tag = tag
         # Why no worker may run, or run any longer.
         self.refusal: str | None = None
-        # An idle process holds a GPU, and the policy allows tiny cases beside it.
+        # An idle process has a GPU open, and the policy allows tiny cases beside it.
         self.beside_idle_process = False
         self.exclusive = False
-        # By GPU: the memory that was free when the turn began.
+        # By GPU: the memory that was free when the lease began.
         self.free_bytes: dict[str, int | None] = {}
         self.on_case: Callable[[str], None] | None = None
         self.locks: list[Lock] = []
@@ -63,6 +66,8 @@ class Lease:
 
 
 class Leases:
+    """Hands out leases on idle GPUs, and remembers which GPUs and workers are this process's own."""
+
     def __init__(self, configuration: Configuration, store: Store, driver: DriverAccess) -> None:
         self._folder = configuration.state_dir
         self._settings = configuration.settings.probes
@@ -73,7 +78,7 @@ class Leases:
 
     @contextlib.contextmanager
     def take(self, gpus: Sequence[Gpu], plan: RoundPlan) -> Iterator[Lease]:
-        """A turn on all of `gpus` at once. It has a `refusal` if any of them is not free."""
+        """Lease all of `gpus` at once. The lease has a `refusal` if any of them is not free."""
         lease = Lease(plan.tag, self._worker_pids)
         with contextlib.ExitStack() as held:
             # Always in one order, so that two processes cannot wait for each other.
@@ -106,7 +111,7 @@ class Leases:
         return _stuck_worker(lock) or self._must_stop(gpu, plan)
 
     def _watch(self, lease: Lease, gpu: Gpu, plan: RoundPlan) -> str | None:
-        """Post a lookout on `gpu`, or say why it is not free."""
+        """Add a preemptor for `gpu` to the lease, or return why the GPU is not free."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while reason := self._obstacle(gpu, activity := self._activity(gpu), plan.beside_idle_processes):
             may_settle = activity.processes is not None and not jobs_on(activity) and not activity.exclusive

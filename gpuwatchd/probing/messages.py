@@ -1,4 +1,4 @@
-"""A worker's messages, checked: it runs other people's code, which may be broken."""
+"""A worker's messages. They are validated, because it runs other people's code, which may be broken."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -16,31 +16,39 @@ _Flops = Annotated[float, Meta(ge=0, le=1e24)]
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="kind"):
-    pass
+    """The base class of the JSON messages that a worker or its guard sends."""
 
 
 class Forked(Message, frozen=True, tag="forked"):
+    """The worker has been forked from its guard. `pid` is the PID as the worker sees it."""
+
     pid: _Count
 
 
 class NoTorch(Message, frozen=True, tag="no_torch"):
-    pass
+    """The environment has no torch."""
 
 
 class Facts(Message, frozen=True, tag="facts"):
+    """The worker has imported torch, and reports its environment's versions."""
+
     facts: Software
 
 
 class Inspected(Message, frozen=True, tag="inspected"):
+    """What the worker found for the stack checks."""
+
     facts: dict[str, Any]
 
 
 class Ready(Message, frozen=True, tag="ready"):
+    """The worker has opened its device."""
+
     device: OpenedDevice
 
 
 class Failed(Message, frozen=True, tag="failed"):
-    """Importing torch or opening the device raised."""
+    """Importing torch or opening the device raised an exception."""
 
     message: str
     traceback: str
@@ -48,15 +56,19 @@ class Failed(Message, frozen=True, tag="failed"):
 
 
 class Started(Message, frozen=True, tag="start"):
+    """A case has started."""
+
     case: str
 
 
 class Finished(Message, frozen=True, tag="result"):
+    """A case has ended, with its outcome and measurements."""
+
     case: str
     outcome: Literal["pass", "wrong_result", "error", "crash", "skipped"]
     message: str | None = None
     traceback: str = ""
-    # What a failed process of the case's own printed: a site's script, or a rank.
+    # The output of a failed process that the case started: a site's script, or a rank.
     output: str | None = None
     seconds: float | None = None
     flops_per_second: float | None = None
@@ -83,10 +95,12 @@ class Finished(Message, frozen=True, tag="result"):
 
 
 class Done(Message, frozen=True, tag="done"):
-    pass
+    """The worker has finished its task and is about to exit."""
 
 
 class Exited(Message, frozen=True, tag="exit"):
+    """The guard's report that the worker has ended."""
+
     # Negative for a signal.
     status: int
 
@@ -98,7 +112,7 @@ _ESCAPE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f][0-9a-f]
 
 
 def decode(body: bytes) -> Message | None:
-    # A path or variable that is not UTF-8 reaches JSON as a lone surrogate, which must not cost the message.
+    # A path or variable that is not UTF-8 reaches JSON as a lone surrogate, which would fail the decoding.
     body = _ESCAPE.sub(lambda escape: b"?" if escape["lone"] else escape[0], body)
     try:
         message: Message = _DECODER.decode(body)

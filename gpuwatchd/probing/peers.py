@@ -16,7 +16,7 @@ def peer_groups(gpus: Sequence[Gpu]) -> list[list[Gpu]]:
 
 
 def lacks_its_peers(group: Sequence[Gpu], machine_gpus: Sequence[Gpu]) -> bool:
-    """Whether it is one GPU that has peers which were left out, so that its being skipped proves nothing."""
+    """Whether `group` is a single GPU whose peers were left out, so that skipping it proves nothing."""
     return len(group) == 1 and any(
         len(whole) > 1 and group[0].id in (gpu.id for gpu in whole) for whole in peer_groups(machine_gpus)
     )

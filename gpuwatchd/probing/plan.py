@@ -13,18 +13,20 @@ from gpuwatchd.worker.cases import QUICK_PROBES
 
 @dataclass(frozen=True, kw_only=True)
 class RoundPlan:
+    """The parameters of one round: which probes and environments, the seed, and when to wait or stop."""
+
     probes: tuple[str, ...] = QUICK_PROBES
     seed: int = field(default_factory=lambda: secrets.randbits(31))
-    # With None, all that are configured.
+    # None means all that are configured.
     environments: frozenset[str] | None = None
     whole_memory: bool = False
     # The daemon's round, in which a site's model must stay small.
     unattended: bool = False
-    # Given the state, a GPU, an environment and the time: the cases that sit this round out, and why.
+    # Given the state, a GPU, an environment and the time, returns the cases to skip this round, and why.
     backed_off: Callable[[State, str, str, float], dict[str, str]] = lambda *_: {}
     # With None, every case runs.
     rotation: Rotation | None = None
-    # Whether the policy for held but idle GPUs applies.
+    # Whether `probes.when_held_idle` applies, which allows probing beside idle processes.
     beside_idle_processes: bool = False
     # How long to wait for another gpuwatchd to finish with a GPU.
     wait_seconds: float = 0.0

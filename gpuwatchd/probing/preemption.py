@@ -8,7 +8,8 @@ from gpuwatchd.model.activity import Activity, GpuProcess
 from gpuwatchd.probing import messages
 
 _POLL_SECONDS = 0.2
-# Unanswered looks in a row. Creating our own worker's context can hold up the driver for seconds.
+# How many polls in a row may go unanswered. Creating our own worker's context can stall the driver for
+# seconds.
 _BLIND_POLLS_ALLOWED = 1
 _BLIND_POLLS_WHILE_OPENING = 6
 CANNOT_TELL = "cannot tell whether the GPU is in use"
@@ -45,7 +46,7 @@ def _in_use_by(jobs: list[GpuProcess]) -> str:
 
 
 class Preemptor:
-    """Watches over a worker, and calls it off when told to."""
+    """An Observer that stops a worker as soon as `must_stop` returns a reason."""
 
     def __init__(self, tag: str, must_stop: Callable[[], str | None]) -> None:
         self.tag = tag
@@ -69,7 +70,7 @@ class Preemptor:
 
 
 class JobDetector(Preemptor):
-    """Also calls the worker off when someone else's process arrives on its GPU."""
+    """A Preemptor that also stops the worker when someone else's process arrives on its GPU."""
 
     def __init__(
         self,
@@ -81,14 +82,14 @@ class JobDetector(Preemptor):
     ) -> None:
         super().__init__(tag, must_stop)
         self._read_activity = read_activity
-        # Idle holders that the policy lets us work beside, and their memory.
+        # The PID and memory of each idle process that the policy lets us work beside.
         self._idle_processes = {(process.pid, process.memory_bytes) for process in jobs_on(at_start)}
         # Remembered, because the driver still lists a dying worker after its command line has gone.
         self._own_pids: set[int] = set()
-        # The host's PID for a worker, and the one that the worker knows itself by.
+        # Maps a host PID that is guessed to be a worker's to the PID that the worker itself reported.
         self._guesses: dict[int, int | None] = {}
         self._blind_polls = 0
-        # From the worker's having imported torch until the first look after it has opened the GPU.
+        # `_opening` lasts from the worker's import of torch until the first poll after it has opened the GPU.
         self._opening = self._opened = False
         self._worker_pid: int | None = None
 
@@ -129,8 +130,9 @@ class JobDetector(Preemptor):
         ]
         if recognised:
             return [process.pid for process in strangers]
-        # From inside a container the host's PIDs mean nothing. One that appears just as the worker opens the
-        # GPU is then taken for it; if that was a job, the worker appears as a second one and yields.
+        # Inside a container the host's PIDs cannot be matched to ours, so a process that appears just as the
+        # worker opens the GPU is assumed to be the worker. If it was really a job, the worker then appears as
+        # a second process and is stopped.
         strangers = [process for process in strangers if process.pid not in self._guesses]
         if (
             self._opening

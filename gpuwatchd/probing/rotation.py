@@ -1,4 +1,4 @@
-"""Taking turns with the attention patterns of the forced backends, in the daemon's quick rounds.
+"""Rotating through the attention patterns of the forced backends, in the daemon's quick rounds.
 
 cuDNN compiles a plan for every shape in every worker, which takes far longer than running it.
 """
@@ -10,7 +10,8 @@ from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import ProbeRun, Result
 from gpuwatchd.worker.cases import SPECS, Case
 
-# A round reads one probe's record for this, so a second such probe must fail here and not be ignored.
+# A round reads only one probe's record for the rotation. A second such probe must therefore fail here instead
+# of being ignored.
 (ROTATED_PROBE,) = (name for name, spec in SPECS.items() if spec.forces_attention_backends)
 _LONGEST_WAIT_SECONDS = 86400
 
@@ -27,7 +28,7 @@ class Rotation:
     def deferred(
         self, cases: Sequence[Case], record: ProbeRecord | None, conditions: Iterable[Condition], now: float
     ) -> frozenset[str]:
-        """The keys of the cases that sit this round out. `record` is the last one of this boot and stack."""
+        """The keys of the cases left for a later round. `record` is the last one of this boot and stack."""
         forced = [case.key for case in cases if case.probe == ROTATED_PROBE and case.backend != "default"]
         if not forced or record is None or record.outcome != "pass":
             return frozenset()
@@ -49,7 +50,7 @@ class Rotation:
 
 
 def carried_results(before: ProbeRecord, deferred: Collection[str]) -> list[Result]:
-    """A case keeps its last result while it waits for its turn."""
+    """The previous results of the deferred cases, which they keep until they run again."""
     return [result for result in before.results if result.key in deferred]
 
 

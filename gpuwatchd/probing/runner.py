@@ -46,7 +46,7 @@ def _skipped_probe(gpu: Gpu, environment: Environment, probe: str, reason: str) 
 
 
 class ProbeRunner:
-    """Used for one probe run."""
+    """Runs the cases of one probe run, repeating each failure in a fresh worker to confirm it. Single-use."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class ProbeRunner:
         self._free_bytes = free_bytes
         self._inspection: dict[str, Any] | None = None
         self._settled: dict[str, Attempt] = {}
-        # Failures that a fresh worker has yet to repeat, by case, with None for starting.
+        # Failures that a fresh worker has yet to repeat, by case key. The key None is for a failed start.
         self._unconfirmed: dict[str | None, Attempt] = {}
         self._unrepeated: list[Attempt] = []
         self._failed_start: Attempt | None = None
@@ -80,7 +80,7 @@ class ProbeRunner:
         self._wedged = self._started_worker = self._software_changed = False
 
     def probe_run(self, cases: Sequence[Case], skip_reasons: Mapping[str, str]) -> ProbeRun:
-        """Run `cases`, but for those whose key `excused` maps to a reason."""
+        """Run `cases`, except those whose key is in `skip_reasons`."""
         for case in cases:
             if case.key in skip_reasons:
                 self._skip(case, skip_reasons[case.key])
@@ -115,7 +115,8 @@ class ProbeRunner:
         )
         self._note_facts(run)
         if run.interruption == CANNOT_TELL and run.last_case and run.last_case not in run.finished:
-            # It had to go in case a job came, but a case that stalls the driver must not pass unnoticed.
+            # The worker was stopped in case a job had arrived, but a case that stalls the driver must still
+            # be reported.
             stalled = dataclasses.replace(
                 run, death=Death("timeout", "the driver stopped answering meanwhile")
             )
@@ -152,7 +153,7 @@ class ProbeRunner:
         key = attempt.case.key if attempt.case else None
         first = self._unconfirmed.pop(key, None)
         if first and first.result.outcome == "wrong_result":
-            # Whatever the rerun did, the original is what stands.
+            # The original wrong result is kept, whatever the rerun did.
             self._settle(first, repeated=result.outcome == "wrong_result")
         elif not result.failed or result.known_flaw:
             self._unrepeated += [first] if first else []

@@ -31,7 +31,9 @@ _SIGNAL_STATUS = 128
 
 
 class Observer(Protocol):
-    # Starts the command-line tag of each worker.
+    """Follows a worker's messages and decides whether it must be stopped early."""
+
+    # The prefix of each worker's command-line tag.
     tag: str
 
     def interruption(self) -> str | None:
@@ -48,12 +50,14 @@ class Death:
     message: str
     traceback: str = ""
     cause: str | None = None
-    # By a signal that no fault of a GPU or a library raises.
+    # Ended by SIGKILL or SIGTERM, which no fault of a GPU or a library raises.
     killed: bool = False
 
 
 @dataclass
 class WorkerRun:
+    """Everything that one worker process reported, and how it ended."""
+
     software: Software | None = None
     inspection: dict[str, Any] | None = None
     device: OpenedDevice | None = None
@@ -80,9 +84,10 @@ def run_worker(
     options: dict[str, Any] | None = None,
     free_bytes: int | None = None,
 ) -> WorkerRun:
-    """`peers` are further GPUs of the same vendor that the worker sees, after `gpu`.
+    """Start a worker for `task`, supervise it to its end, and return what it reported.
 
-    `free_bytes` is what `gpu` had free before any worker opened it, by which one measures its own context.
+    `peers` are further GPUs of the same vendor that the worker sees, after `gpu`. `free_bytes` is what `gpu`
+    had free before any worker opened it, from which a worker measures the size of its own context.
     """
     tag = f"{observer.tag}-{secrets.token_hex(6)}"
     variables = environment.variables | visibility_variables(gpu, *peers)
@@ -113,7 +118,8 @@ def run_worker(
     finally:
         supervisor.finish()
     run = supervisor.run
-    # A worker that loaded half of one torch and half of another speaks for neither, nor for its GPU.
+    # The environment changed during the run. The worker may have loaded parts of two torch versions, so its
+    # results say nothing about either, or about its GPU.
     if not run.survivors and installation_stamp(environment) != installation:
         return WorkerRun(interruption=run.interruption or CHANGED)
     return run

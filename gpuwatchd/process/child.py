@@ -22,9 +22,10 @@ _POLL_SECONDS = 0.02
 
 
 class Child:
-    """Runs in a process group of its own, with `/` as its folder and no core dumps.
+    """A child process with non-blocking pipes and capped output.
 
-    The kernel sends it SIGTERM when the *thread* that started it ends, so start it from one that outlives it.
+    It runs in a process group of its own, with `/` as its folder and no core dumps. The kernel sends it
+    SIGTERM when the *thread* that started it ends, so start it from one that outlives it.
     """
 
     def __init__(

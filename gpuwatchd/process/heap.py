@@ -8,7 +8,11 @@ _M_ARENA_MAX = -8
 
 
 def share_one_heap() -> None:
-    """Each round's threads would otherwise spread over more arenas, although the GIL lets one run at once."""
+    """Limit malloc to one arena.
+
+    Each round's threads would otherwise spread over more arenas, although the GIL lets only one run at a
+    time.
+    """
     with contextlib.suppress(AttributeError):
         _C_LIBRARY.mallopt(_M_ARENA_MAX, 1)
 

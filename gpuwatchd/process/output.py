@@ -5,7 +5,7 @@ _TAIL_BYTES = 48 << 10
 
 
 class CappedOutput:
-    """The start of a stream, where warnings are, and its end, where the last words are."""
+    """A bounded copy of a stream: its start, where warnings are, and its end, where the final error is."""
 
     def __init__(self) -> None:
         self._kept = bytearray()

@@ -9,8 +9,11 @@ from msgspec import Struct
 
 
 class Survivor(Struct, frozen=True):
+    """A process that has not ended, identified by its PID and start time."""
+
     pid: int
-    # Tells the process from a later one with the same PID. Older notes have a Unix time here.
+    # Start time in ticks since boot, which tells the process from a later one with the same PID. Lock files
+    # from older releases have a Unix time here.
     started: float
 
     def alive(self) -> bool:

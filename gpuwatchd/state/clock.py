@@ -14,7 +14,7 @@ from gpuwatchd.state.storage.schema import RECORD_TABLES
 
 logger = logging.getLogger(__name__)
 
-# NTP's gradual corrections move both clocks alike, so only a step parts them.
+# NTP's gradual corrections move the wall clock and the boot clock alike, so only a step separates them.
 _SMALLEST_STEP_SECONDS = 2.0
 _READ_TOGETHER_SECONDS = 0.1
 
@@ -26,7 +26,7 @@ class _Setting(Struct, frozen=True):
 
 
 def follow_clock(state: State) -> float:
-    """Return the time. If the clock was stepped since any process last looked, step the state with it."""
+    """Return the time. If the clock was stepped since any process last checked, shift stored times too."""
     now, booted = _read_clocks()
     last = read_cursor(state, "clock", _Setting)
     if last and last.boot_id == _this_boot():
@@ -42,7 +42,7 @@ def follow_clock(state: State) -> float:
 def _read_clocks() -> tuple[float, float]:
     while True:
         uptime, now = time.clock_gettime(time.CLOCK_BOOTTIME), time.time()
-        # A process that was held up between the two would take that for a step.
+        # A delay between the two reads would look like a step, so read again after one.
         if time.clock_gettime(time.CLOCK_BOOTTIME) - uptime < _READ_TOGETHER_SECONDS:
             return now, now - uptime
 

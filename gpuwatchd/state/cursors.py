@@ -1,4 +1,4 @@
-"""What a reader keeps in the state, in a shape of its own."""
+"""Cursors: positions and other private data that readers keep in the state, each in its own format."""
 
 from typing import Any, TypeVar
 
@@ -11,7 +11,8 @@ from gpuwatchd.model.state import State
 T = TypeVar("T")
 
 STORMS, ISOLATION_ATTEMPTS, CRASH_STREAKS, TREND = "storms", "isolation attempts", "crashing cases", "trend"
-# The types of those that contain a Timestamp or a Deadline, so that any process can follow a clock step.
+# The types of the cursors that contain a Timestamp or a Deadline, so that any process can shift them after a
+# clock step.
 TIMED_TYPES: dict[str, Any] = {
     STORMS: dict[str, Storm],
     ISOLATION_ATTEMPTS: dict[str, IsolationAttempts],
@@ -21,7 +22,7 @@ TIMED_TYPES: dict[str, Any] = {
 
 
 def read_cursor(state: State, reader: str, kind: type[T]) -> T | None:
-    """None for one that is garbled too, so that its reader starts afresh instead of failing for ever."""
+    """Decode a cursor. Return None if it is missing or garbled, so that its reader can start afresh."""
     try:
         return msgspec.json.decode(state.bookmarks[reader].position, type=kind)
     except (KeyError, msgspec.DecodeError):

@@ -63,7 +63,7 @@ def _absent(gpu: Gpu, sample: HostSample) -> Gpu:
 
 
 def _await_new_probes(state: State, gpu_id: str) -> None:
-    """A card that was off the bus has started afresh, and what it passed before that proves nothing."""
+    """Invalidate a card's probe records: it was off the bus, so what it passed before proves nothing."""
     for key, record in state.probes.items():
         if record.gpu.startswith(gpu_id):
             state.probes[key] = replace(record, boot_id="")

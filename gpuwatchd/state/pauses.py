@@ -1,4 +1,4 @@
-"""Pauses: named holds on one GPU or on the whole host."""
+"""Pauses: named requests to stay off one GPU or the whole host, stored as `Hold` records."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -22,7 +22,7 @@ def hold_on(holds: Iterable[Hold], gpu: Gpu) -> Hold | None:
 
 
 def maintenance_hold(holds: Iterable[Hold], gpu: Gpu | None = None) -> Hold | None:
-    """An operator's hold on the host or on `gpu`, under which a driver may be unloaded."""
+    """An operator's pause of the host or of `gpu`, during which a driver may be unloaded."""
     places = (None, gpu.id, gpu.parent) if gpu else (None,)
     return next((hold for hold in holds if not hold.for_job and hold.gpu in places), None)
 
@@ -61,9 +61,9 @@ def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:
 
 
 def wait_until_let_go(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
-    """Return once no worker is on `gpus`, or on any for None, and with `driver` once that is closed too.
+    """Wait until no worker is on `gpus` (None means all) and, with `driver`, until the drivers are closed.
 
-    The hold must be stored first: whoever takes one of these locks looks for holds afterwards.
+    The pause must be stored first, because whoever takes one of these locks checks for pauses afterwards.
     """
     deadline = time.monotonic() + timeout
     locks = every_gpu_lock(folder) if gpus is None else [gpu_lock(folder, gpu) for gpu in gpus]

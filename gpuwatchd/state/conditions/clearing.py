@@ -1,4 +1,4 @@
-"""An operator ending conditions."""
+"""Clearing conditions at an operator's request."""
 
 from collections.abc import Collection
 

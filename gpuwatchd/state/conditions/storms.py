@@ -12,7 +12,7 @@ _WINDOW_SECONDS = 60
 
 
 def note_occurrences(transaction: Transaction, source: Source, findings: list[Finding]) -> None:
-    """Each finding's `count` is how often it occurred."""
+    """Count each finding `count` times. Write a history entry only if it has no storm open."""
     storms = _read(transaction)
     for found in findings:
         transaction.count_failure(found, source, found.count)

@@ -18,7 +18,7 @@ from gpuwatchd.state.storage.database import Store
 
 @dataclass(frozen=True)
 class Transaction:
-    """The state, open at one moment of one boot."""
+    """An open change to the state, at one time in one boot, with methods to raise and clear conditions."""
 
     state: State
     now: float
@@ -28,10 +28,10 @@ class Transaction:
         return [each for each in self.state.conditions.values() if source in (None, each.source)]
 
     def raise_condition(self, found: Finding, source: Source, **details: Any) -> bool:
-        """Make `found` a condition, or renew the one that it is. Return whether it is new."""
+        """Raise `found` as a condition, or renew the existing one. Return whether it is new."""
         key = condition_key(found, source)
         current = self.state.conditions.get(key)
-        # A verdict of `isolate` stands for as long as the stack that it was reached on.
+        # A verdict of `isolate` stays valid until the stack changes.
         if (
             current
             and current.isolation
@@ -64,7 +64,7 @@ class Transaction:
     def settle(
         self, source: Source, findings: Iterable[Finding], assessed: Callable[[Condition], bool]
     ) -> None:
-        """Hold `findings`. The source's other conditions had a good reading if they were `assessed`."""
+        """Raise `findings`. Any other condition of `source` that was `assessed` has had a good reading."""
         found_keys = set()
         for found in findings:
             found_keys.add(condition_key(found, source))
@@ -81,7 +81,8 @@ class Transaction:
         if "reading" in condition.cleared_by:
             self.clear(condition, "a good reading")
         elif "reset_then_probe" in condition.cleared_by:
-            # Its counter has started again, which is the reset that the other sources wait for too.
+            # Its error counter has restarted, which shows a reset. Conditions with the same GPU and cause
+            # from other sources wait for that reset too.
             for each in self.conditions():
                 if (each.gpu, each.cause) == (condition.gpu, condition.cause):
                     self.note_reset(each)
@@ -125,7 +126,7 @@ def open_transaction(store: Store, boot_id: str | None) -> Iterator[Transaction]
 
 
 def _clearing_by_reading(found: Finding, source: Source) -> tuple[str, ...]:
-    """What a reading raised, a reading ends, unless its cause asks for the proof of a probe."""
+    """A good reading clears what a reading raised, unless its cause requires a passing probe."""
     needs_proof = source != "stack" and found.cause in (
         "driver_init_failed",
         "ecc_uncorrectable",

@@ -1,4 +1,4 @@
-"""A second copy of what must not be forgotten, for when the database cannot be read or has fallen behind."""
+"""A backup of the essential records, for when the database cannot be read or has lost its last changes."""
 
 import contextlib
 import time
@@ -13,7 +13,8 @@ from gpuwatchd.state.storage.connection import Tables
 from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_visiting, write_atomically
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
-# The cursor that counts the copies made. The database has each number before the copy does.
+# The name of the cursor that numbers the backups. The database gets each number before the backup does.
+# "spare" is the stored word for the backup, here and in its file's suffix.
 GENERATION = "spare"
 # Probe records are large, and the next round renews them.
 _TABLES = [table for table in RECORD_TABLES if table != "probes"]
@@ -31,7 +32,11 @@ def generation(bookmarks: dict[str, Cursor]) -> int:
 
 
 class Backup:
-    """Written at once when a condition, hold or GPU comes or goes, and every ten minutes for the counters."""
+    """The backup file beside the database, with every record table except the probe records.
+
+    It is written at once when a condition, pause or GPU comes or goes, and every ten minutes for the
+    counters.
+    """
 
     def __init__(self, database: Path) -> None:
         self._path = database.with_suffix(".spare")
@@ -61,7 +66,7 @@ class Backup:
         state.bookmarks[GENERATION] = Cursor(reader=GENERATION, position=str(number))
 
     def write(self, state: State) -> None:
-        """Only during a write turn, after the commit of what `announce` changed."""
+        """Write the backup. Call it under the write lock, after committing what `announce` changed."""
         now, path = time.time(), self._path
         tables = {table: list(getattr(state, table).values()) for table in _TABLES}
         try:

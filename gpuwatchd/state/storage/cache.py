@@ -19,7 +19,7 @@ class Cache:
     def __init__(self) -> None:
         self.state = State()
         self.saved: Tables = {table: {} for table in RECORD_TABLES}
-        # Of the file that `saved` was read from.
+        # The identity of the file that `saved` was read from.
         self.source: FileIdentity | None = None
         # Set when that file is known to be gone. Identities alone cannot tell, since an inode may be reused.
         self.source_was_replaced = False
@@ -41,7 +41,7 @@ class Cache:
         self.saved = self.tables()
 
     def merge(self, stored: Tables, source: FileIdentity | None) -> None:
-        """Take in what a file holds now, keeping whatever of ours is still unsaved."""
+        """Merge in what a file contains now, keeping our unsaved changes."""
         rebuilt = self.source_was_replaced or self.source not in (None, source)
         for table, records in stored.items():
             ours = getattr(self.state, table)
@@ -56,7 +56,7 @@ def _changes(saved: Records, ours: Records) -> tuple[Records, set[str]]:
 
 
 def _merged(table: str, saved: Records, ours: Records, stored: Records, *, rebuilt: bool) -> Records:
-    """`saved` is what `ours` started from. A file that was `rebuilt` since may have less than that."""
+    """Three-way merge. `ours` started from `saved`; a file `rebuilt` since may have lost records."""
     changed, removed = _changes(saved, ours)
     if rebuilt and table in ("tallies", "bookmarks"):
         changed = dict(ours)
@@ -70,7 +70,7 @@ def _merged(table: str, saved: Records, ours: Records, stored: Records, *, rebui
 
 
 def follows_a_log(counter: StoredCounter) -> bool:
-    """Such a count goes with a reader's cursor: two processes would have counted the same lines."""
+    """Whether it counts log lines. A merge does not add those up: both processes read the same lines."""
     return counter.metric == "kernel_records_lost" or counter.labels.get("source") in ("kernel", "job")
 
 

@@ -22,12 +22,12 @@ FileIdentity = tuple[int, int]
 
 _BUSY_SECONDS = 10
 _RETRY_SECONDS = 0.005
-# What SQLite calls mere errors, although our own statements can only meet them in a damaged file.
+# SQLite reports these as ordinary errors, but our own statements can only meet them in a damaged file.
 _SIGNS_OF_DAMAGE = ("no such table", "no such column", "unsupported file format", "already exists")
 
 
 class DamageError(Exception):
-    """The file is not as it was written."""
+    """The database file is damaged or has gone missing."""
 
 
 FAILURES = (sqlite3.Error, msgspec.DecodeError, DamageError, OSError, UnicodeDecodeError)
@@ -45,7 +45,7 @@ def companion(path: Path, suffix: str) -> Path:
 
 
 def identity(path: Path) -> FileIdentity | None:
-    """Changes when the file is replaced."""
+    """The file's device and inode, which change when it is replaced. None if it is missing."""
     try:
         details = path.stat()
     except FileNotFoundError:
@@ -62,7 +62,7 @@ def size_of(path: Path) -> int:
 
 @contextlib.contextmanager
 def write_lock(path: Path) -> Iterator[None]:
-    """Held to open, write or replace the file. SQLite's own locks cover neither the first nor the last."""
+    """Lock the file to open, write or replace it. SQLite's own locks cover neither opening nor replacing."""
     descriptor = open_state_file(path.with_suffix(".lock"))
     try:
         deadline = time.monotonic() + _BUSY_SECONDS
@@ -132,7 +132,7 @@ def write_records(
 
 
 def check_pages(connection: sqlite3.Connection) -> None:
-    # Or the cache would answer for the disk.
+    # Drop SQLite's page cache, so that the check reads the disk.
     connection.execute("PRAGMA shrink_memory")
     (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchall()[0]
     if verdict != "ok":
@@ -163,7 +163,7 @@ def open_file(path: Path, how: str) -> sqlite3.Connection:
 
 
 def _refuse_link(connection: sqlite3.Connection, path: Path) -> None:
-    """Asks which file SQLite did open, since a link could be swapped in after any look beforehand."""
+    """Refuse a symbolic link. SQLite is asked which file it opened, since an earlier check could be raced."""
     opened = connection.execute("PRAGMA database_list").fetchone()[2]
     if Path(opened) != path.parent.resolve() / path.name:
         raise OSError(errno.ELOOP, "root follows no link in another user's folder")

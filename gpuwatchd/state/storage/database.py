@@ -93,7 +93,7 @@ class Store:
             raise UsageError(self.error)
 
     def examine(self) -> None:
-        """Look for damage where no query has been, if the file has changed since the last look."""
+        """Check the whole file for damage that no query has hit, if it has changed since the last check."""
         with self.reading(), contextlib.suppress(OSError):
             details, connection = self._path.stat(), self._file.connection
             seen = (details.st_ino, details.st_size, details.st_mtime_ns)

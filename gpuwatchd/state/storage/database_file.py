@@ -73,7 +73,7 @@ class DatabaseFile:
                 self._detach()
 
     def rebuilding_if_damaged(self, step: Callable[[], object]) -> None:
-        """Under the write lock: take `step`, and if the file is damaged, take it on a rebuilt one."""
+        """Under the write lock: run `step`. If the file is damaged, rebuild it and run `step` on that."""
         if self._damage is None:
             try:
                 step()
@@ -156,7 +156,7 @@ class DatabaseFile:
         assert self._damage is not None
         damaged, reason = self._damage
         self.roll_back()
-        # Unless another process has been quicker.
+        # If the identity differs, another process has already rebuilt the file.
         if identity(self.path) == damaged:
             if time.monotonic() < self._next_rebuild:
                 raise DamageError(reason)

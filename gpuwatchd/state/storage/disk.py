@@ -14,7 +14,7 @@ def is_disk_trouble(error: OSError) -> bool:
 
 
 def require_state_folder(folder: Path) -> None:
-    """Like `prepare_state_folder`, but content with one on a disk that is full, read-only or failing."""
+    """Like `prepare_state_folder`, but accept an existing folder on a full, read-only or failing disk."""
     if not _disk_refuses_writes(folder):
         prepare_state_folder(folder)
 

@@ -1,4 +1,4 @@
-"""The state folder."""
+"""Creating the state folder and writing files in it safely, also as root in another user's folder."""
 
 import contextlib
 import errno
@@ -37,7 +37,7 @@ def open_state_file(path: Path) -> int:
     if not is_root_visiting(path.parent):
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, STATE_FILE_MODE)
     if not os.path.lexists(path):
-        # So that it is never there under root's name, not even for a moment.
+        # Created with the right owner, so that it never belongs to root even for a moment.
         with contextlib.suppress(FileExistsError):
             write_atomically(path, b"", replace=False, mode=STATE_FILE_MODE)
     descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
@@ -78,7 +78,8 @@ def write_atomically(
     """Write all of a file or none of it. Without `replace`, an existing file is a FileExistsError.
 
     With `like_folder` it belongs to the folder's owner. The umask applies only if neither that nor `mode` is
-    given. A file that has one writer may name its `draft`, so that being killed leaves no pile of them.
+    given. A file with a single writer may name its temporary file in `draft`, so that killed writers do not
+    leave many of them behind.
     """
     temporary = draft or f".gpuwatchd-{os.urandom(8).hex()}.tmp"
     # The state folder's owner can swap a sub-folder for a link at any time.

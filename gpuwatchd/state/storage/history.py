@@ -14,6 +14,8 @@ _SETTLED_FRACTION = 0.01
 
 
 class EventFilter(Struct, frozen=True, kw_only=True):
+    """Which events to select from the history. An empty or None field matches all."""
+
     since: float | None = None
     until: float | None = None
     gpus: Sequence[str] = ()
@@ -31,8 +33,8 @@ def append_events(connection: sqlite3.Connection, events: Iterable[Event]) -> No
 
 
 def prune_events(connection: sqlite3.Connection, limits: HistorySettings, now: float) -> None:
-    # Age is counted back from an event of a little while ago, not from now, so that a clock which jumps
-    # ahead and is soon put right takes nothing with it.
+    # Age is counted back from a slightly older event, not from now, so that a clock which jumps ahead and is
+    # soon corrected deletes nothing.
     connection.execute(
         "DELETE FROM events WHERE time < (SELECT max(time) FROM events WHERE time <= ?) - ?",
         (now - limits.max_age * _SETTLED_FRACTION, float(limits.max_age)),

@@ -13,12 +13,15 @@ from gpuwatchd.state.storage.disk import is_disk_trouble
 from gpuwatchd.state.storage.folder import open_state_file
 
 _MAX_NOTE_BYTES = 1 << 16
-# By lock: the survivors that this process has noted, in case the disk took no note.
+# By lock file: the survivors that this process has noted, in case writing them to the file failed.
 _noted: dict[Path, list[Survivor]] = {}
 
 
 class Lock:
-    """Where the disk cannot create its file, nobody else has it either, and it is held without one."""
+    """A non-blocking file lock, whose file also lists the child processes that would not die.
+
+    If the disk cannot create the file, nobody else has the lock either, so it counts as held without one.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -78,7 +81,7 @@ class Lock:
 
 
 class _DaemonLock(Lock):
-    """Also on the folder itself, which is there even when no file can be created."""
+    """A Lock that also locks the state folder itself, which exists even when no file can be created."""
 
     _folder: int | None = None
 
@@ -92,7 +95,7 @@ class _DaemonLock(Lock):
             self.release()
             return False
         except OSError:
-            # NFS locks no folder, and there the file's lock does alone.
+            # NFS cannot lock a folder. There the lock on the file has to be enough.
             pass
         if not super().try_acquire(shared=shared):
             self.release()

@@ -1,4 +1,4 @@
-"""Setting a damaged database aside, with a new one in its place that holds whatever could be saved."""
+"""Rebuilding a damaged database from whatever can still be read, and setting the old file aside."""
 
 import contextlib
 import itertools
@@ -41,7 +41,7 @@ _REBUILT = "-rebuilt"
 
 
 def rebuild(path: Path, reason: str, fallback: Tables | None) -> None:
-    """During a write turn. `fallback` stands in for records that cannot be read."""
+    """Replace a damaged file, under the write lock. `fallback` supplies records that cannot be read."""
     draft = companion(path, "-draft")
     draft.unlink(missing_ok=True)
     try:
@@ -72,7 +72,10 @@ def finish_rebuilding(path: Path) -> None:
 
 
 def catch_up_with(backup: Tables, stored: Tables, connection: sqlite3.Connection) -> bool:
-    """A power cut, or a damaged write-ahead log, takes the last transactions and leaves a sound file."""
+    """Restore the backup's records if it is newer than the database. Return whether it was.
+
+    A power cut or a damaged write-ahead log loses the last transactions but leaves a valid file.
+    """
     if not is_ahead(backup, stored):
         return False
     with connection:
@@ -88,11 +91,11 @@ def is_ahead(backup: Tables, stored: Tables) -> bool:
 
 
 class _Wreck:
-    """The rows that can still be read."""
+    """Reads the rows of a damaged database that are still readable."""
 
     def __init__(self, connection: sqlite3.Connection | None) -> None:
         self._connection = connection
-        # The tables of which some rows could not.
+        # The tables in which some rows could not be read.
         self.incomplete: set[str] = set()
 
     def records(self, table: str) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class _Wreck:
                         yield values
                 return
             except FAILURES:
-                # Looking a row up goes round a bad page, which a scan cannot.
+                # Seek past the bad page by rowid, since a scan cannot get beyond it.
                 self.incomplete.add(table)
                 last, stride = min(last + stride, 1 << 62), stride + 1 + stride // 8
         self.incomplete.add(table)

@@ -15,7 +15,8 @@ from gpuwatchd.model.records import (
     StoredCounter,
 )
 
-# The state's tables. Each row is a record's key and its JSON.
+# The state's tables. Each row is a record's key and its JSON. "tallies" has the counters, "holds" the pauses
+# and "bookmarks" the cursors.
 RECORD_TABLES: dict[str, Any] = {
     "gpus": KnownGpu,
     "environments": KnownEnvironment,

@@ -15,7 +15,7 @@ _ANSWER_SECONDS = 5
 
 
 def _fileless_address(folder: Path) -> str:
-    """In Linux's abstract namespace, for when the disk cannot take the socket's file."""
+    """An address in Linux's abstract namespace, for when the disk cannot take the socket's file."""
     details = folder.stat()
     return f"\0gpuwatchd-status-{details.st_dev}-{details.st_ino}"
 
@@ -43,14 +43,14 @@ def _connect(client: socket.socket, folder: Path) -> None:
     except (FileNotFoundError, ConnectionRefusedError):
         client.connect(_fileless_address(folder))
         credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-        # Any user can take such an address.
+        # Any user can bind an abstract address, so trust only root, ourselves and the folder's owner.
         if struct.unpack("iII", credentials)[1] not in (0, os.geteuid(), folder.stat().st_uid):
             raise
 
 
 @contextlib.contextmanager
 def status_listener(folder: Path) -> Iterator[socket.socket]:
-    """Only for the holder of the daemon lock, because it replaces whatever socket is there."""
+    """Listen on the status socket. The caller must have the daemon lock, since any old socket is replaced."""
     with socket.socket(socket.AF_UNIX) as listener:
         try:
             _bind(listener, folder)
