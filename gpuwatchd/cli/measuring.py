@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from gpuwatchd.cli.options import duration, environment_options, gpu_option, overrides_of, positive
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, Overrides, load_configuration
-from gpuwatchd.config.upgrade import UpgradeSettings
+from gpuwatchd.config.settings import UpgradeSettings
 from gpuwatchd.engine.case_list import every_probe, known_probes
 from gpuwatchd.engine.host_watcher import HostWatcher
 from gpuwatchd.model.errors import UsageError

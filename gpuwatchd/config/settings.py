@@ -10,7 +10,6 @@ from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.section import Section
 from gpuwatchd.config.serving import LogFormat, ServingSettings
 from gpuwatchd.config.telemetry import TelemetrySettings, Thresholds
-from gpuwatchd.config.upgrade import UpgradeSettings
 from gpuwatchd.model.text import printable
 
 
@@ -103,6 +102,21 @@ class LogSettings(Section, frozen=True, kw_only=True):
     jobs: tuple[str, ...] = ()
     rules_dir: str = ""
     quiet_period: Duration = Duration(86400)
+
+
+class UpgradeSettings(Section, frozen=True, kw_only=True):
+    """The [upgrade] table: how snapshots and baselines are measured and compared."""
+
+    baselines: bool = True
+    # Fresh processes that time the throughput cases.
+    workers: Annotated[int, Meta(ge=8, le=200)] = 12
+    # The smallest change of speed that is reported, as a fraction.
+    threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.05
+    # With no change of stack: how far a GPU may fall behind its own baseline, and behind identical GPUs.
+    drop_threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.1
+    peer_threshold: Annotated[float, Meta(gt=0, lt=1)] = 0.15
+    # How long `snapshot` and `compare` wait for a busy GPU.
+    wait: Duration = Duration(300)
 
 
 class HistorySettings(Section, frozen=True, kw_only=True):

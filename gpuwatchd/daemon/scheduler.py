@@ -76,7 +76,8 @@ class Scheduler:
         self._due = {Work.SAMPLE, Work.QUICK_ROUND, Work.FULL_REVIEW}
         cron, zone = parse_cron(probes.full_cron), parse_timezone(probes.full_timezone)
         self._cron = CrontabTrigger(cron, zone) if cron and probes.full else None
-        self._earliest_cron_time = -math.inf
+        # How far the clock has been set back in all, and the first cron time after the latest such step.
+        self._set_back, self._earliest_cron_time = 0.0, -math.inf
         now = time.time()
         self._clock_offset = now - time.monotonic()
         self._jobs = _PolledScheduler()
@@ -123,7 +124,11 @@ class Scheduler:
 
     def next_cron_time(self, after: float) -> float:
         """The first cron time after `after` as a Unix time, or infinity with no cron expression."""
-        return max(self._cron.next_after(after), self._earliest_cron_time) if self._cron else math.inf
+        if self._cron is None:
+            return math.inf
+        due = self._cron.next_after(after)
+        # Stored runs move back with the clock, maybe to before the cron time that they served.
+        return max(due, self._earliest_cron_time) if due - after <= self._set_back else due
 
     def next_full_run(self, last_run: float) -> float:
         """When the next routine run is due. It counts from `last_run`, so no restart repeats or loses one."""
@@ -147,7 +152,7 @@ class Scheduler:
                 # Any cron times that were stepped over count as one, now.
                 self._move(job.id, max(planned, now))
             else:
-                # Stored runs move back with the clock, maybe to before the cron time that they served.
+                self._set_back -= step
                 self._earliest_cron_time = self._cron.next_after(now)
                 self._move(job.id, self._earliest_cron_time)
 

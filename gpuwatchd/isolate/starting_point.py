@@ -16,7 +16,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, probe_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.state.storage.history import EventFilter
-from gpuwatchd.worker.cases import COMPILE, REPEAT_SECONDS, SUSTAINED, THROUGHPUT, Case
+from gpuwatchd.worker.cases import COMPILE, REPEAT_SECONDS, SUSTAINED, THROUGHPUT, Case, is_quick
 
 _REPEAT_SECONDS = 3.0
 # An exact case has this many calls, so a fault that is steady for some operands shows in at least one.
@@ -65,7 +65,7 @@ def context_of(
         if gpu and (case := _case_named(engine, gpu, environment, key)):
             failure = _stored_result(engine, condition, key) or _implied_result(condition, key)
             shape = {name: failure.shape.get(name, size) for name, size in case.shape.items()}
-            if case.is_quick and _may_be_rare(failure):
+            if is_quick(case) and _may_be_rare(failure):
                 # Well within the deadline, or a long trial would be mistaken for a hang.
                 seconds = min(_REPEAT_SECONDS, engine.configuration.settings.probes.timeout / 4)
                 case = dataclasses.replace(case, options={**case.options, REPEAT_SECONDS: seconds})

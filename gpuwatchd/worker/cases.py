@@ -40,6 +40,7 @@ __all__ = [
     "THROUGHPUT",
     "Case",
     "cases_of",
+    "is_quick",
     "ladder",
     "site_case",
     "spec_of",
@@ -81,6 +82,10 @@ MODEL_PROBES = tuple(name for name, spec in SPECS.items() if spec.is_model)
 
 def spec_of(case: Case) -> ProbeSpec:
     return _ALL_SPECS[case.module]
+
+
+def is_quick(case: Case) -> bool:
+    return case.probe in QUICK_PROBES and not case.is_site_probe
 
 
 def cases_of(probe: str, *, small: bool, whole_memory: bool = False) -> list[Case]:

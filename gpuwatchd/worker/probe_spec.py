@@ -53,13 +53,6 @@ class Case:
         return next((f"site_{kind}" for kind in ("script", "model") if kind in self.options), self.probe)
 
     @property
-    def is_quick(self) -> bool:
-        # Imported late, because the specs that it is built from import this module.
-        from .cases import QUICK_PROBES
-
-        return self.probe in QUICK_PROBES and not self.is_site_probe
-
-    @property
     def is_throughput(self) -> bool:
         return self.variant == THROUGHPUT
 

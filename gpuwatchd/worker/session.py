@@ -10,7 +10,7 @@ import sys
 import traceback
 from typing import TYPE_CHECKING, Any
 
-from .cases import REVISION, Case
+from .cases import REVISION, Case, is_quick
 from .errors import ChildError, DeviceError, UnsupportedError
 from .protocol import Channel
 from .scratch import remove_scratch
@@ -107,7 +107,7 @@ def _measure(case: Case, device: Device, seed: int, tracer: Tracer | None) -> di
 
     device.require(case.dtype)
     probe = importlib.import_module(f".probes.{case.module}", __package__)
-    if case.is_quick:
+    if is_quick(case):
         device.release_cache()
     else:
         device.release_memory()
@@ -118,7 +118,7 @@ def _measure(case: Case, device: Device, seed: int, tracer: Tracer | None) -> di
         "peak_memory_bytes": device.peak_memory_bytes() or None,
         "peak_footprint_bytes": footprint_bytes(device),
     }
-    return {**result, **memory, **({"revision": REVISION} if case.is_quick else {})}
+    return {**result, **memory, **({"revision": REVISION} if is_quick(case) else {})}
 
 
 def _describe(error: Exception) -> dict[str, str]:

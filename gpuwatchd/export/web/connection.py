@@ -45,12 +45,20 @@ class Server(Protocol):
 
 
 class _Stream(IOStream):
-    """A Tornado stream that tells a client when its request is too long, where Tornado would only hang up."""
+    """Tornado's stream, changed in how it ends a connection."""
+
+    def read_from_fd(self, buf: bytearray | memoryview) -> int | None:
+        count = super().read_from_fd(buf)
+        # A client that has closed only its sending side is still reading our reply.
+        return None if count == 0 and self.writing() else count
 
     def close_fd(self) -> None:
-        if isinstance(self.error, UnsatisfiableReadError):
-            with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):
+            if isinstance(self.error, UnsatisfiableReadError):
                 self.socket.send(_TOO_LONG)
+            if isinstance(self.socket, ssl.SSLSocket) and not self.writing():
+                # Sends TLS's close_notify without waiting for the client's.
+                self.socket.unwrap()
         super().close_fd()
 
 
@@ -125,7 +133,9 @@ class Connection(httputil.HTTPServerConnectionDelegate):
         for name, value in reply.headers:
             headers.add(name, value)
         # A body is never read, so a request with one is the last on its connection.
-        has_body = request.headers.get("Content-Length", "0") != "0" or "Transfer-Encoding" in request.headers
+        has_body = request.headers.get("Content-Length", "0") != "0" or any(
+            name in request.headers for name in ("Transfer-Encoding", "Expect")
+        )
         if has_body or self._is_last_request or self.stage != "admitted":
             self._is_last_request, headers["Connection"] = True, "close"
         self._is_sending, self.deadline = True, self._loop.time() + _EXCHANGE_SECONDS
@@ -176,7 +186,12 @@ class _Exchange(httputil.HTTPMessageDelegate):
         headers: httputil.HTTPHeaders,
     ) -> None:
         assert isinstance(start_line, httputil.RequestStartLine)
-        await self._client.respond(Request(start_line=start_line, headers=headers), self._http)
+        try:
+            request = Request(start_line=start_line, headers=headers)
+        except ValueError as error:
+            # Tornado would log a traceback for each, and give no answer.
+            raise httputil.HTTPInputError(str(error)) from None
+        await self._client.respond(request, self._http)
 
     def finish(self) -> None:
         self._http.finish()

@@ -2,8 +2,8 @@
 
 import re
 
+from gpuwatchd.host.amd import PCI_ID
 from gpuwatchd.host.amd.gpu_metrics import GpuMetrics
-from gpuwatchd.host.amd.vendor import VENDOR
 from gpuwatchd.host.attributes import list_folder, present, ratio, read_int, read_label, read_text, scaled
 from gpuwatchd.host.pci import PciFunction
 from gpuwatchd.host.sampler import pcie
@@ -96,7 +96,7 @@ def _read_slot_link(function: PciFunction, firmware: PcieLink) -> PcieLink:
     views = [firmware, pcie.read_link(function.path)]
     outermost = None
     for bridge in function.bridges:
-        if read_int(f"{bridge}/vendor", 16) != VENDOR.pci_id:
+        if read_int(f"{bridge}/vendor", 16) != PCI_ID:
             views.append(pcie.read_link_limits(bridge))
             break
         outermost = bridge

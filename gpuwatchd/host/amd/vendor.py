@@ -3,6 +3,7 @@
 import re
 from typing import TYPE_CHECKING
 
+from gpuwatchd.host.amd import PCI_ID
 from gpuwatchd.host.attributes import list_folder, parse_int, read_label
 from gpuwatchd.host.paths import SHORT_FILE_BYTES, host_link_target, read_host_text
 from gpuwatchd.host.vendors import DeviceNodes, GpuVendor, Supplement, TorchBackend, Visibility
@@ -23,7 +24,7 @@ class Amd(GpuVendor):
     """AMD's GPUs, under the amdgpu driver and ROCm."""
 
     name = "amd"
-    pci_id = 0x1002
+    pci_id = PCI_ID
     driver = "amdgpu"
     nodes = DeviceNodes(
         patterns=("/dev/kfd", r"/dev/dri/renderD\d+"),

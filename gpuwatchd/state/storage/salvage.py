@@ -82,7 +82,7 @@ def catch_up_with(backup: Tables, stored: Tables, connection: sqlite3.Connection
         connection.execute("BEGIN IMMEDIATE")
         for table, records in backup.items():
             write_records(connection, table, records, stored[table].keys() - records.keys())
-    logger.warning("the database had lost its last changes; they were restored from the spare copy")
+    logger.warning("the database had lost its last changes; they were restored from the backup")
     return True
 
 

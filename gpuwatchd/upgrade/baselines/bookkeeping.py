@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from gpuwatchd.config.upgrade import UpgradeSettings
+from gpuwatchd.config.settings import UpgradeSettings
 from gpuwatchd.model.baselines import Baseline, ComparisonStatus, Rate
 from gpuwatchd.model.comparison import Comparison
 from gpuwatchd.model.errors import UsageError

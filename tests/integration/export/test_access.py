@@ -70,6 +70,16 @@ def test_an_oversized_request_is_refused_over_tls_too(resting_lab, authority):
     assert resting_lab.daemon().ask("/" + "a" * 17_000, authority.client())[0] == 431
 
 
+def test_a_tls_connection_ends_with_close_notify(resting_lab, authority):
+    resting_lab.configure("serving", **authority.issue())
+    raw = resting_lab.daemon().raw()
+    with authority.client().wrap_socket(
+        raw, server_hostname="127.0.0.1", suppress_ragged_eofs=False
+    ) as client:
+        client.sendall(b"GET /healthz HTTP/1.0\r\n\r\n")
+        assert read_to_end(client).endswith(b"ok\n")
+
+
 def test_a_failed_handshake_is_logged_with_its_reason(resting_lab, authority):
     resting_lab.configure("serving", **authority.issue(), client_ca_file=str(authority.file))
     daemon = resting_lab.daemon()

@@ -112,6 +112,8 @@ def test_odd_requests(resting_lab):
         (healthz + b"Transfer-Encoding: chunked\r\n\r\n" + SCRAPE, [b"200"]),
         (b"HEAD /metrics HTTP/1.1\r\nHost: x\r\n\r\n" + SCRAPE, [b"200"] * 2),
         (b"DELETE /metrics HTTP/1.0\r\n\r\n", [b"405"]),
+        (b"GET /healthz HTTP/1.1\r\nHost: a:" + b"9" * 5000 + b"\r\n\r\n", [b"400"]),
+        (healthz + b"Expect: 100-continue\r\n\r\n", [b"200"]),
         (b"hello\r\n\r\n", [b"400"]),
         (b"GET /healthz HTTP/1.1\r\n\r\n", [b"400"]),
         (b"GET /../etc/passwd HTTP/1.0\r\n\r\n", [b"404"]),

@@ -115,9 +115,9 @@ SCRIPTED_ISOLATION = """\
 import json
 from gpuwatchd.isolate.reproducer import reproducer_text
 from gpuwatchd.worker.cases import MODEL_PROBES, QUICK_PROBES
-from tests.support.scripted_trials import case_named, conclude, gather, scene, when
+from tests.support.scripted_trials import case_named, conclude, context, gather, when
 
-evidence = gather(scene(case=case_named("toy/rows-fp32")), when(lambda setup: True))
+evidence = gather(context(case=case_named("toy/rows-fp32")), when(lambda setup: True))
 found = conclude(evidence)
 factors = sorted({trial.factor for trial in found.trials})
 print(json.dumps([QUICK_PROBES, MODEL_PROBES, factors, reproducer_text(evidence, found)]))

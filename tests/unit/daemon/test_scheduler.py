@@ -123,6 +123,13 @@ def test_cron_keeps_to_the_wall_clock_through_a_step(clock, step, minutes):
     assert minutes_due(clock, scheduler, Work.CRON, 90) == minutes
 
 
+def test_a_small_step_back_leaves_an_overdue_run_due(clock):
+    scheduler = started(NIGHTLY)
+    clock.wall -= 3
+    scheduler.tick()
+    assert scheduler.next_full_run(MONDAY - 20 * HOUR) == MONDAY + 3 * HOUR
+
+
 def test_a_step_back_does_not_repeat_last_nights_run(clock):
     scheduler = started(NIGHTLY)
     clock.wall -= HOUR

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpuwatchd.config.upgrade import UpgradeSettings
+from gpuwatchd.config.settings import UpgradeSettings
 from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.state import State

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from gpuwatchd.config.upgrade import UpgradeSettings
+from gpuwatchd.config.settings import UpgradeSettings
 from gpuwatchd.model.snapshot import TimedWorker
 from gpuwatchd.upgrade.comparison import compare
 from gpuwatchd.upgrade.statistics import estimate_speed, t_quantile
