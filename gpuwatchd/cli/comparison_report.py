@@ -55,7 +55,7 @@ def check_outputs(arguments: argparse.Namespace, snapshot_store: SnapshotStore) 
         if target == _STANDARD_OUTPUT:
             continue
         # As in `compare --html BEFORE AFTER`, where the option takes BEFORE for its FILE.
-        if snapshot_store.holds(target) or is_snapshot_file(Path(target)):
+        if snapshot_store.contains(target) or is_snapshot_file(Path(target)):
             raise UsageError(
                 f"{target} is a snapshot, and no place for a report; put --markdown and --html last"
             )

@@ -42,11 +42,11 @@ def _progress() -> Iterator[Callable[[str, str, str], None]]:
         return
     announced = set()
 
-    def announce(gpu: str, environment: str, case: str) -> None:
+    def advance_generation(gpu: str, environment: str, case: str) -> None:
         line = printable(f"{gpu} in {environment}: {case.partition('/')[0]}")
         if line not in announced:
             announced.add(line)
             with contextlib.suppress(OSError):
                 sys.stderr.write(f"probing {line}\n")
 
-    yield announce
+    yield advance_generation

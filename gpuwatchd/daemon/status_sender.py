@@ -18,14 +18,14 @@ class StatusSender:
         self._status = status
         # Oldest first.
         self._slow: dict[asyncio.Task[None], socket.socket] = {}
-        self._acceptor = Acceptor(listener, self._welcome)
+        self._acceptor = Acceptor(listener, self._on_accept)
 
     def close(self) -> None:
         self._acceptor.close()
         for task in self._slow:
             task.cancel()
 
-    def _welcome(self, client: socket.socket, _: str) -> None:
+    def _on_accept(self, client: socket.socket, _: str) -> None:
         unsent = memoryview(self._status())
         with contextlib.suppress(OSError):
             unsent = unsent[client.send(unsent) :]

@@ -35,11 +35,11 @@ class ProbeFinding(Struct, frozen=True, kw_only=True):
 
 
 def judge_probe_run(
-    probe_run: ProbeRun, around: RoundContext, *, stumbling: Collection[str], reset: bool
+    probe_run: ProbeRun, around: RoundContext, *, flaky_probes: Collection[str], reset: bool
 ) -> list[ProbeFinding]:
     """Return one finding for each subject and cause in a probe run.
 
-    `stumbling` are the probes that are often flaky, and `reset` is whether the GPU was just reset.
+    `flaky_probes` are the probes that are often flaky, and `reset` is whether the GPU was just reset.
     """
     groups: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in probe_run.results:
@@ -57,7 +57,7 @@ def judge_probe_run(
         elif kind == COMPILE and not (reset or probe_run.wedged):
             found = _compile_failure(probe_run, results)
         elif kind == UNREPEATED:
-            found = _unrepeated(probe_run, results, often=probe in stumbling)
+            found = _unrepeated(probe_run, results, often=probe in flaky_probes)
         else:
             found = _failure(
                 probe_run, results, RoundControls(probe_run, results, subject, around), reset=reset

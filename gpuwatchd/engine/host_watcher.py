@@ -16,7 +16,7 @@ from gpuwatchd.probing.leases import Leases
 from gpuwatchd.state.conditions.storms import close_storms
 from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.inventory import remembered_gpus, take_inventory
-from gpuwatchd.state.pauses import expire_holds
+from gpuwatchd.state.pauses import expire_pauses
 from gpuwatchd.state.storage.database import Store
 
 _STALE_AFTER_INTERVALS = 3
@@ -80,7 +80,7 @@ class HostWatcher:
             began = time.monotonic()
             this_boot = boot_id(str(sysroot))
             with open_transaction(self._store, this_boot) as transaction:
-                expire_holds(transaction, sysroot)
+                expire_pauses(transaction, sysroot)
                 close_storms(transaction)
             sample = self._driver.sample()
             # Closing cut the sample short, so it says nothing about the host.

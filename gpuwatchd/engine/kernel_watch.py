@@ -80,7 +80,9 @@ class KernelWatch:
                     with open_transaction(self._store, sample.boot_id) as transaction:
                         self._note_access(transaction, problem)
                         if problem is None:
-                            live += _take_in(transaction, records, matches, gpus, sample, at_end=not behind)
+                            live += _record_news(
+                                transaction, records, matches, gpus, sample, at_end=not behind
+                            )
                 self._problem, self._behind = problem, behind
                 if not behind or (not backlog and time.monotonic() > deadline):
                     break
@@ -96,7 +98,7 @@ class KernelWatch:
             position = _position(transaction)
             position.from_nvml = dict(Counter(position.from_nvml) + Counter(map(_xid_key, found)))
             write_cursor(transaction.state, "kernel", position)
-            return _enter(transaction, found, gpus)
+            return _record(transaction, found, gpus)
 
     def close(self) -> None:
         with self._mutex:
@@ -113,7 +115,7 @@ class KernelWatch:
         return {message: self._classifier.match_kernel(message, sample.pci_paths) for message in messages}
 
 
-def _take_in(
+def _record_news(
     transaction: Transaction,
     records: list[KernelRecord],
     matches: _Matches,
@@ -138,11 +140,11 @@ def _take_in(
     position.caught_up = position.caught_up or at_end
     write_cursor(transaction.state, "kernel", position)
     if history:
-        _enter_history(transaction, found, sample)
+        _record_history(transaction, found, sample)
         return []
     if lost:
         transaction.state.count("kernel_records_lost", lost)
-    return _enter(transaction, [match for _, match in found], gpus)
+    return _record(transaction, [match for _, match in found], gpus)
 
 
 def _position(transaction: Transaction) -> _Position:
@@ -167,7 +169,7 @@ def _collapsed(findings: Iterable[KernelFinding]) -> list[KernelFinding]:
     return list(kinds.values())
 
 
-def _enter_history(
+def _record_history(
     transaction: Transaction, found: list[tuple[KernelRecord, KernelFinding]], sample: HostSample
 ) -> None:
     uptimes = {(match.gpu, match.rule, match.xid): record.uptime_seconds for record, match in found}
@@ -178,7 +180,7 @@ def _enter_history(
         then.note("failure", match, "kernel", reason="from before gpuwatchd first read the kernel's log")
 
 
-def _enter(
+def _record(
     transaction: Transaction, findings: list[KernelFinding], gpus: Sequence[Gpu]
 ) -> list[KernelFinding]:
     collapsed = _collapsed(findings)

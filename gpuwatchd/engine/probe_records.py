@@ -41,7 +41,7 @@ def record_probe_run(
     known = state.environments.get(name)
     stack = stack_fingerprint(probe_run.gpu, kernel, probe_run.environment, known.software if known else None)
     records = _record_probes(transaction, probe_run, stack)
-    stumbling = {record.probe for record in records if sum(record.stumbles) >= _FLAKY_RUNS_THAT_COUNT}
+    flaky_probes = {record.probe for record in records if sum(record.stumbles) >= _FLAKY_RUNS_THAT_COUNT}
 
     own = [
         each
@@ -57,7 +57,7 @@ def record_probe_run(
         and each.last_seen >= probe_run.started
         for each in transaction.conditions("kernel")
     )
-    findings = judge_probe_run(probe_run, around, stumbling=stumbling, reset=reset)
+    findings = judge_probe_run(probe_run, around, flaky_probes=flaky_probes, reset=reset)
     # A wrong result already traced to this GPU stays silent_corruption, even in a round without controls.
     known_corrupt = {each.subject: each for each in own if each.cause == "silent_corruption"}
     findings = [
@@ -74,7 +74,7 @@ def record_probe_run(
             transaction.clear(condition, "it follows this GPU, and is now silent_corruption")
         elif condition.key in transaction.state.conditions.keys() - found_keys and (
             reason := _why_over(
-                condition, probe_run, stack != condition.stack or condition.key in reinstalled, stumbling
+                condition, probe_run, stack != condition.stack or condition.key in reinstalled, flaky_probes
             )
         ):
             transaction.clear(condition, reason)
@@ -181,7 +181,7 @@ def _raise(transaction: Transaction, found: ProbeFinding, probe_run: ProbeRun, s
     suspends = found.suspends
     cases = (
         *(result.key for result in found.results),
-        *(probe_run.skipped_after_crashes if suspends else ()),
+        *(probe_run.skipped_after_hangs if suspends else ()),
     )
     # A round without controls cannot assign blame, so keep the blame that an earlier round established.
     if current and current.stack == stack and finding.blame == "undetermined":
@@ -204,7 +204,7 @@ def _raise(transaction: Transaction, found: ProbeFinding, probe_run: ProbeRun, s
 
 
 def _why_over(
-    condition: Condition, probe_run: ProbeRun, stack_changed: bool, stumbling: set[str]
+    condition: Condition, probe_run: ProbeRun, stack_changed: bool, flaky_probes: set[str]
 ) -> str | None:
     """Why a condition that this probe run did not find again has ended, if it has."""
     probe, _, kind = condition.subject.partition("/")
@@ -230,7 +230,7 @@ def _why_over(
         return None
     if "stack_change" in condition.cleared_by and stack_changed:
         return "the stack changed"
-    if "probe" not in condition.cleared_by or (kind == UNREPEATED and probe in stumbling):
+    if "probe" not in condition.cleared_by or (kind == UNREPEATED and probe in flaky_probes):
         return None
     if probe_run.outcome_of(probe) == "pass":
         return "a passing probe"

@@ -57,14 +57,14 @@ class Prober:
         for probes, at_once in ((others, settings.probes.parallel), (models, 1)):
             with ThreadPoolExecutor(at_once, "probe") as pool:
                 try:
-                    list(pool.map(self._take_lease, ([gpu] for gpu in gpus if probes), repeat(probes)))
+                    list(pool.map(self._probe_under_lease, ([gpu] for gpu in gpus if probes), repeat(probes)))
                 except BaseException:
                     self.plan.stop.set()
                     raise
         for group in peer_groups(gpus) if MULTI_GPU in self.plan.probes else ():
-            self._take_lease(group, [MULTI_GPU])
+            self._probe_under_lease(group, [MULTI_GPU])
 
-    def _take_lease(self, gpus: Sequence[Gpu], probes: Sequence[str]) -> None:
+    def _probe_under_lease(self, gpus: Sequence[Gpu], probes: Sequence[str]) -> None:
         with self.leases.take(gpus, self.plan) as lease:
             if MULTI_GPU in probes and lacks_its_peers(gpus, self.sample.gpus):
                 lease.refusal = "needs a second GPU; name one too, or none"

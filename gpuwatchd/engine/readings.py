@@ -12,7 +12,7 @@ from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
 from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.cursors import TREND, read_cursor, write_cursor
-from gpuwatchd.state.pauses import maintenance_hold
+from gpuwatchd.state.pauses import maintenance_pause
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.
 _KERNEL_FAULT_MINIMUM_SECONDS = 300
@@ -50,7 +50,7 @@ def _record_states(transaction: Transaction, gpus: Sequence[Gpu], sample: HostSa
     hung_since = {
         each.gpu: each.since for each in transaction.conditions("inventory") if each.cause == "gpu_hang"
     }
-    watched = [gpu for gpu in gpus if not maintenance_hold(transaction.state.holds.values(), gpu)]
+    watched = [gpu for gpu in gpus if not maintenance_pause(transaction.state.holds.values(), gpu)]
     findings = [
         found
         for gpu in watched

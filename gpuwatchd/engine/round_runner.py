@@ -83,7 +83,7 @@ class RoundRunner:
             on_change()
         return probe_runs
 
-    def record_failures(self, probe_run: ProbeRun) -> None:
+    def record_outside_round(self, probe_run: ProbeRun) -> None:
         """Record a probe run that was made outside any round."""
         self._host.read_kernel_log()
         sample = self._host.sample
@@ -165,7 +165,7 @@ class RoundRunner:
         if cpu_probe_runs is not None:
             for probe_run in cpu_probe_runs:
                 if probe_run.software and probe_run.inspection is not None:
-                    inspector.enter(probe_run.environment, probe_run.software, probe_run.inspection)
+                    inspector.record(probe_run.environment, probe_run.software, probe_run.inspection)
             return
         for environment in self._configuration.environments:
             if not inspector.check_environment(environment, plan):

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.gpu_states import just_booted, may_be_too_early
 from gpuwatchd.diagnosis.logs import Classifier
-from gpuwatchd.engine import stack_checks
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import CPU, Gpu
@@ -19,8 +18,9 @@ from gpuwatchd.probing.attempts import AttemptReader
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
+from gpuwatchd.stack import stack_checks
 from gpuwatchd.state.conditions.transaction import open_transaction
-from gpuwatchd.state.pauses import maintenance_hold
+from gpuwatchd.state.pauses import maintenance_pause
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import inspection_lock
 
@@ -57,7 +57,7 @@ class Inspector:
         if run is None or run.interruption:
             return True
         if run.software and run.inspection is not None:
-            self.enter(environment, run.software, run.inspection)
+            self.record(environment, run.software, run.inspection)
             return True
         failure = AttemptReader(CPU, environment, 0, self._classifier).failed_start(run, STARTUP).diagnosis
         assert failure is not None
@@ -67,7 +67,7 @@ class Inspector:
         )
         return run.has_torch
 
-    def enter(self, environment: Environment, software: Software, inspection: dict[str, Any]) -> None:
+    def record(self, environment: Environment, software: Software, inspection: dict[str, Any]) -> None:
         with self._store.reading() as state:
             opened = {
                 record.gpu: record.device
@@ -85,7 +85,7 @@ class Inspector:
             if not lock.try_acquire(shared=True) or lock.survivors():
                 return None
             holds = self._holds()
-            if maintenance_hold(holds) or plan.stop.is_set():
+            if maintenance_pause(holds) or plan.stop.is_set():
                 return None
             # Counting devices opens every GPU of a vendor, paused ones too.
             options = self.options | {"countable_vendors": []} if holds else self.options

@@ -32,7 +32,7 @@ from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.state import State
 from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, Status
 from gpuwatchd.model.telemetry import Readings
-from gpuwatchd.state.pauses import describe_hold, hold_on, maintenance_hold
+from gpuwatchd.state.pauses import describe_pause, maintenance_pause, pause_of
 from gpuwatchd.worker.cases import LAYERS_PROBE
 
 
@@ -104,7 +104,9 @@ class HealthReport:
     def missing_evidence(self, gpu: Gpu) -> str | None:
         sample = self.sample
         if sample is None:
-            return "the host is paused" if maintenance_hold(self.state.holds.values()) else "no fresh reading"
+            return (
+                "the host is paused" if maintenance_pause(self.state.holds.values()) else "no fresh reading"
+            )
         if gpu.state not in WORKING:
             return ("just booted: " if just_booted(sample) else "") + gpu.state_reason
         if not self.probes:
@@ -188,7 +190,7 @@ class HealthReport:
             last_probed=max((record.finished for record in records), default=None),
             last_passed=None if None in passes else min(filter(None, passes), default=None),
             waiting=skips[0].message if skips else None,
-            paused=hold_on(self.state.holds.values(), gpu) is not None,
+            paused=pause_of(self.state.holds.values(), gpu) is not None,
             identity_confirmed=all(device.identity_confirmed for device in devices) if devices else None,
             readings=self.sample.readings.get(gpu.id) if self.sample else None,
             processes=self.sample.processes.get(gpu.id) if self.sample else None,
@@ -215,8 +217,8 @@ class HealthReport:
             root = self.configuration.settings.sysroot
             where = "This machine" if root == "/" else f"The sysroot {root}"
             notes.append(f"{where} shows no sign of a GPU, so the CPU is probed instead.")
-        if hold := maintenance_hold(self.state.holds.values()):
-            notes.append(f"The host is {describe_hold(hold)}. No driver is read until `gpuwatchd resume`.")
+        if hold := maintenance_pause(self.state.holds.values()):
+            notes.append(f"The host is {describe_pause(hold)}. No driver is read until `gpuwatchd resume`.")
         elif self.sample and not managed:
             signs = "; ".join(self.sample.gpu_signs)
             notes.append(

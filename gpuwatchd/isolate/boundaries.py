@@ -29,7 +29,7 @@ class Axis:
     def bracket(self) -> tuple[int, int]:
         """The largest size tried below the smallest failing one (or 0), and that smallest failing size."""
         tried = self._tried()
-        failing = [size for size, counts_of in tried.items() if counts_of.failures]
+        failing = [size for size, counts in tried.items() if counts.failures]
         high = min(failing, default=self.base.case.shape[self.dimension])
         return max((size for size in tried if size < high), default=0), high
 

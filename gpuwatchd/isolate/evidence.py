@@ -43,7 +43,7 @@ class TrialCounts:
         return bool(self.failures and self.passes)
 
     @property
-    def spotless(self) -> bool:
+    def all_passed(self) -> bool:
         return bool(self.passes) and not (self.failures or self.others)
 
 
@@ -90,12 +90,12 @@ class Evidence:
 
     def avoids_it(self, setup: Setup, passes: int = PASSES_TO_BELIEVE) -> bool:
         """Whether `setup` passed too often for luck, and while the fault was still there."""
-        counts_of = self.counts_of(setup)
-        if not counts_of.spotless or counts_of.passes < passes:
+        counts = self.counts_of(setup)
+        if not counts.all_passed or counts.passes < passes:
             return False
         if self.intermittent:
             own = self.unchanged
-            luck = math.comb(own.runs, own.failures) / math.comb(own.runs + counts_of.passes, own.failures)
+            luck = math.comb(own.runs, own.failures) / math.comb(own.runs + counts.passes, own.failures)
             return luck <= _LUCK
         last_pass = max(index for index, each in enumerate(self.observations) if each.step.setup == setup)
         return any(map(self.shows_the_fault, self.observations[last_pass:]))

@@ -123,8 +123,8 @@ def _nothing_failed(probe: str, results: Sequence[Result]) -> str:
 
 
 def _health(engine: Engine, request: Request) -> Health:
-    with engine.rounds.report([request.probe]) as verdict:
-        status = verdict.status(time.time())
+    with engine.rounds.report([request.probe]) as report:
+        status = report.status(time.time())
     if not request.gpu_names:
         return status.health
     ids = {gpu.id for gpu in find_gpus(engine.host.gpus, request.gpu_names)}

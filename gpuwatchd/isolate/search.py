@@ -8,7 +8,7 @@ from gpuwatchd.isolate.context import Step
 from gpuwatchd.isolate.evidence import PASSES_TO_BELIEVE, Evidence
 
 # One more than elsewhere, because this verdict may drain a machine.
-PASSES_TO_ACCUSE_A_GPU = PASSES_TO_BELIEVE + 1
+PASSES_TO_BLAME_A_GPU = PASSES_TO_BELIEVE + 1
 _FAILURES_TO_GO_ON = 3
 _RUNS_TO_GIVE_UP = 6
 _RUNS_FOR_A_RATE = 10
@@ -62,7 +62,7 @@ def _narrow(evidence: Evidence) -> Iterator[Step]:
 
 def _worth_confirming(evidence: Evidence, controls: Sequence[Step]) -> list[Step]:
     """The passing controls to repeat: every environment, and one GPU. A pass on the CPU decides nothing."""
-    passing = [step for step in controls if evidence.counts_of(step.setup).spotless]
+    passing = [step for step in controls if evidence.counts_of(step.setup).all_passed]
     gpus = [step for step in passing if step.factor == "gpu"]
     gpus.sort(key=lambda step: not evidence.context.is_identical(step.setup.gpu))
     return [*gpus[:1], *(step for step in passing if step.factor == "environment")]
@@ -75,18 +75,18 @@ def _confirm(evidence: Evidence, candidates: Sequence[Step]) -> Iterator[Step]:
         return [
             step
             for step in candidates
-            if (counts_of := evidence.counts_of(step.setup)).spotless
-            and counts_of.passes < (PASSES_TO_ACCUSE_A_GPU if step.factor == "gpu" else PASSES_TO_BELIEVE)
+            if (counts := evidence.counts_of(step.setup)).all_passed
+            and counts.passes < (PASSES_TO_BLAME_A_GPU if step.factor == "gpu" else PASSES_TO_BELIEVE)
         ]
 
     if unproven():
-        yield from _control(evidence)
+        yield from _check_still_failing(evidence)
         while pending := unproven():
             yield from pending
-        yield from _control(evidence)
+        yield from _check_still_failing(evidence)
 
 
-def _control(evidence: Evidence) -> Iterator[Step]:
+def _check_still_failing(evidence: Evidence) -> Iterator[Step]:
     if not evidence.shows_the_fault(evidence.observations[-1]):
         yield steps.again(evidence.context)
 
@@ -103,14 +103,14 @@ def _bisect(axis: Axis) -> Iterator[Step]:
         if high - low > 1 and high > axis.least:
             # The smallest comes first: most faults do not depend on the size at all.
             yield step((low + high) // 2 if low else axis.least)
-        elif below.spotless and below.passes < PASSES_TO_BELIEVE:
+        elif below.all_passed and below.passes < PASSES_TO_BELIEVE:
             yield step(low)
         else:
             break
-    if below.spotless:
+    if below.all_passed:
         # Run after the passes, so that it also shows that the fault was still there.
         yield step(high)
-        yield from _control(evidence)
+        yield from _check_still_failing(evidence)
 
 
 def _measure_rate(evidence: Evidence) -> Iterator[Step]:
@@ -124,7 +124,7 @@ def _measure_rate(evidence: Evidence) -> Iterator[Step]:
         undecided = [
             step
             for step in compared
-            if evidence.counts_of(step.setup).spotless and not evidence.avoids_it(step.setup)
+            if evidence.counts_of(step.setup).all_passed and not evidence.avoids_it(step.setup)
         ]
         if own.runs >= _RUNS_FOR_A_RATE and (not undecided or own.failures < _FAILURES_WORTH_A_COMPARISON):
             return

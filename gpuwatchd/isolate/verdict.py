@@ -9,7 +9,7 @@ from gpuwatchd.isolate.boundaries import narrowed_axes
 from gpuwatchd.isolate.context import Step
 from gpuwatchd.isolate.evidence import Evidence
 from gpuwatchd.isolate.results import Factor, VerdictKind
-from gpuwatchd.isolate.search import PASSES_TO_ACCUSE_A_GPU
+from gpuwatchd.isolate.search import PASSES_TO_BLAME_A_GPU
 from gpuwatchd.model.findings import Blame
 
 _CALLS_WORTH_A_LIMIT = 300
@@ -84,9 +84,9 @@ class _TrialControls:
         self.identical_passing = [
             step for step in self.passing("gpu") if context.is_identical(step.setup.gpu)
         ]
-        acquitted = {step.setup.gpu.pci_address for step in self.passing("gpu")}
+        passing_cards = {step.setup.gpu.pci_address for step in self.passing("gpu")}
         # A card that failed in a round counts against blaming this one, even if it could not be tried now.
-        self.others_fail = bool(self.gpus_failing or context.also_failing - acquitted)
+        self.others_fail = bool(self.gpus_failing or context.also_failing - passing_cards)
 
     def tried(self, factor: Factor) -> list[Step]:
         return [step for step in self._steps if step.factor == factor]
@@ -97,7 +97,7 @@ class _TrialControls:
     def passing(self, factor: Factor) -> list[Step]:
         """The controls that passed and never failed. One pass can put a verdict in doubt, not prove it."""
         counted = ((step, self._evidence.counts_of(step.setup)) for step in self.tried(factor))
-        return [step for step, counts_of in counted if counts_of.passes and not counts_of.failures]
+        return [step for step, counts in counted if counts.passes and not counts.failures]
 
     def verdict(self) -> TrialVerdict | None:
         if not all(self._evidence.of(step.setup) for step in self._steps):
@@ -123,7 +123,7 @@ class _TrialControls:
         avoids_it = self._evidence.avoids_it
         if self.identical_passing:
             return next(
-                (s for s in self.identical_passing if avoids_it(s.setup, PASSES_TO_ACCUSE_A_GPU)), None
+                (s for s in self.identical_passing if avoids_it(s.setup, PASSES_TO_BLAME_A_GPU)), None
             )
         return next((step for step in self.passing("environment") if avoids_it(step.setup)), None)
 

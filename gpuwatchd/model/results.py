@@ -154,7 +154,7 @@ class ProbeRun(Struct, frozen=True, kw_only=True):
     # The keys of cases that the rotation left for a later round.
     deferred: frozenset[str] = frozenset()
     # The keys of cases that were skipped because others had hung the GPU.
-    skipped_after_crashes: tuple[str, ...] = ()
+    skipped_after_hangs: tuple[str, ...] = ()
     started_worker: bool = False
     has_torch: bool = True
     # A worker outlived SIGKILL.

@@ -8,7 +8,7 @@ from gpuwatchd.host.monitor import HostMonitor
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.probing.preemption import is_quiet, jobs_on
-from gpuwatchd.state.pauses import maintenance_hold
+from gpuwatchd.state.pauses import maintenance_pause
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import driver_lock
 
@@ -49,7 +49,7 @@ class DriverAccess:
 
     def paused(self) -> bool:
         with self._store.reading() as state:
-            return maintenance_hold(state.holds.values()) is not None
+            return maintenance_pause(state.holds.values()) is not None
 
     def abort(self) -> None:
         """Cut short a sample that is waiting for a hung GPU."""

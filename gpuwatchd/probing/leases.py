@@ -14,7 +14,7 @@ from gpuwatchd.probing.driver_access import DriverAccess
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.preemption import JobDetector, Preemptor, jobs_on, reason_to_wait
 from gpuwatchd.process.survivors import Survivor
-from gpuwatchd.state.pauses import describe_hold, hold_on
+from gpuwatchd.state.pauses import describe_pause, pause_of
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import Lock, gpu_lock
 
@@ -50,9 +50,9 @@ class Lease:
             self.refusal = self.refusal or preemptor.interruption()
         return self.refusal
 
-    def heard(self, message: messages.Message) -> None:
+    def on_message(self, message: messages.Message) -> None:
         for preemptor in self.preemptors:
-            preemptor.heard(message)
+            preemptor.on_message(message)
         if isinstance(message, messages.Forked):
             self._worker_pids.append(message.pid)
         elif isinstance(message, messages.Started) and self.on_case:
@@ -132,7 +132,7 @@ class Leases:
         return Activity() if gpu.vendor == "cpu" else self._driver.activity(gpu.id)
 
     def _obstacle(self, gpu: Gpu, activity: Activity, beside_idle_processes: bool) -> str | None:
-        if reason := self._held(gpu):
+        if reason := self._pause_reason(gpu):
             return reason
         if gpu.vendor == "cpu":
             return None
@@ -146,12 +146,12 @@ class Leases:
         return reason_to_wait(activity, self._settings, held_idle=self._settings.when_held_idle and long_idle)
 
     def _must_stop(self, gpu: Gpu, plan: RoundPlan) -> str | None:
-        return STOPPING if plan.stop.is_set() else self._held(gpu)
+        return STOPPING if plan.stop.is_set() else self._pause_reason(gpu)
 
-    def _held(self, gpu: Gpu) -> str | None:
+    def _pause_reason(self, gpu: Gpu) -> str | None:
         with self._store.reading() as state:
-            hold = hold_on(state.holds.values(), gpu)
-        return describe_hold(hold) if hold else None
+            hold = pause_of(state.holds.values(), gpu)
+        return describe_pause(hold) if hold else None
 
 
 def _stuck_worker(lock: Lock) -> str | None:

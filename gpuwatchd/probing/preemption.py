@@ -60,7 +60,7 @@ class Preemptor:
             self._next_poll = time.monotonic() + _POLL_SECONDS
         return self._reason
 
-    def heard(self, message: messages.Message) -> None:
+    def on_message(self, message: messages.Message) -> None:
         if isinstance(message, messages.Exited):
             # A job that has just arrived may be why the worker failed.
             self._next_poll = 0.0
@@ -93,8 +93,8 @@ class JobDetector(Preemptor):
         self._opening = self._opened = False
         self._worker_pid: int | None = None
 
-    def heard(self, message: messages.Message) -> None:
-        super().heard(message)
+    def on_message(self, message: messages.Message) -> None:
+        super().on_message(message)
         if isinstance(message, messages.Forked):
             self._worker_pid = message.pid
             self._own_pids.add(message.pid)

@@ -72,7 +72,7 @@ class ProbeRunner:
         self._unrepeated: list[Attempt] = []
         self._failed_start: Attempt | None = None
         self._crash_budget = CrashBudget(on_gpu=reader.gpu.vendor != "cpu")
-        self._skipped_after_crashes: list[str] = []
+        self._skipped_after_hangs: list[str] = []
         self._bystanders: dict[str, Finding] = {}
         self._software: Software | None = None
         self._device: OpenedDevice | None = None
@@ -185,7 +185,7 @@ class ProbeRunner:
             untried = case.key not in self._settled and case.key not in self._unconfirmed
             if untried and (reason := self._crash_budget.reason_to_skip(case)):
                 self._skip(case, reason)
-                self._skipped_after_crashes += [case.key] if self._crash_budget.would_hang(case) else []
+                self._skipped_after_hangs += [case.key] if self._crash_budget.would_hang(case) else []
 
     def _skip(self, case: Case, reason: str) -> None:
         self._settled[case.key] = Attempt(replace(self._reader.blank(case), message=reason), case)
@@ -224,7 +224,7 @@ class ProbeRunner:
             bystanders=tuple(self._bystanders.values()),
             interruption=interruption if unreached else None,
             unfinished=frozenset(unreached),
-            skipped_after_crashes=tuple(self._skipped_after_crashes),
+            skipped_after_hangs=tuple(self._skipped_after_hangs),
             started_worker=self._started_worker,
             has_torch=self._has_torch,
             wedged=self._wedged,

@@ -39,7 +39,7 @@ class Observer(Protocol):
     def interruption(self) -> str | None:
         """Why the worker must stop now, if it must. Called many times a second."""
 
-    def heard(self, message: messages.Message) -> None: ...
+    def on_message(self, message: messages.Message) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ class _Supervisor:
             elif self.run.death is None or isinstance(message, messages.Exited):
                 self._note(message)
                 self._move_deadline(message)
-                self._observer.heard(message)
+                self._observer.on_message(message)
         self._child.output.add(b"".join(stray))
 
     def _note(self, message: messages.Message) -> None:

@@ -19,7 +19,7 @@ _SMALLEST_STEP_SECONDS = 2.0
 _READ_TOGETHER_SECONDS = 0.1
 
 
-class _Setting(Struct, frozen=True):
+class _BootTime(Struct, frozen=True):
     boot_id: str | None
     # When the wall clock says that the machine booted.
     booted: float
@@ -28,14 +28,14 @@ class _Setting(Struct, frozen=True):
 def follow_clock(state: State) -> float:
     """Return the time. If the clock was stepped since any process last checked, shift stored times too."""
     now, booted = _read_clocks()
-    last = read_cursor(state, "clock", _Setting)
+    last = read_cursor(state, "clock", _BootTime)
     if last and last.boot_id == _this_boot():
         step = booted - last.booted
         if abs(step) < _SMALLEST_STEP_SECONDS:
             return now
         logger.warning("the clock was stepped by %+.0f s; stored ages and deadlines follow it", step)
         shift_times(state, step, now)
-    write_cursor(state, "clock", _Setting(_this_boot(), booted))
+    write_cursor(state, "clock", _BootTime(_this_boot(), booted))
     return now
 
 

@@ -17,41 +17,41 @@ _JOB_START_SECONDS = 60
 _RETRY_SECONDS = 0.02
 
 
-def hold_on(holds: Iterable[Hold], gpu: Gpu) -> Hold | None:
+def pause_of(holds: Iterable[Hold], gpu: Gpu) -> Hold | None:
     return next((hold for hold in holds if hold.gpu in (None, gpu.id, gpu.parent)), None)
 
 
-def maintenance_hold(holds: Iterable[Hold], gpu: Gpu | None = None) -> Hold | None:
+def maintenance_pause(holds: Iterable[Hold], gpu: Gpu | None = None) -> Hold | None:
     """An operator's pause of the host or of `gpu`, during which a driver may be unloaded."""
     places = (None, gpu.id, gpu.parent) if gpu else (None,)
     return next((hold for hold in holds if not hold.for_job and hold.gpu in places), None)
 
 
-def describe_hold(hold: Hold) -> str:
+def describe_pause(hold: Hold) -> str:
     return f"paused by {hold.by} as {hold.name!r}" + (f": {hold.reason}" if hold.reason else "")
 
 
-def place_hold(state: State, hold: Hold) -> None:
+def start_pause(state: State, hold: Hold) -> None:
     state.holds[hold.key] = hold
     state.new_events.append(
-        Event(time=hold.since, kind="paused", gpu=hold.gpu, by=hold.by, reason=describe_hold(hold))
+        Event(time=hold.since, kind="paused", gpu=hold.gpu, by=hold.by, reason=describe_pause(hold))
     )
 
 
-def release_hold(transaction: Transaction, hold: Hold, why: str, by: str | None = None) -> None:
+def end_pause(transaction: Transaction, hold: Hold, why: str, by: str | None = None) -> None:
     del transaction.state.holds[hold.key]
     event = Event(time=transaction.now, kind="resumed", gpu=hold.gpu, by=by, reason=f"{hold.name!r} {why}")
     transaction.state.new_events.append(event)
 
 
-def expire_holds(transaction: Transaction, sysroot: Path) -> None:
+def expire_pauses(transaction: Transaction, sysroot: Path) -> None:
     for hold in list(transaction.state.holds.values()):
         if hold.until is not None and hold.until <= transaction.now:
-            release_hold(transaction, hold, "ran out")
+            end_pause(transaction, hold, "ran out")
         elif hold.for_job and (
             hold.boot_id != transaction.boot_id or not _job_lives(hold, transaction.now, sysroot)
         ):
-            release_hold(transaction, hold, "ended with its job")
+            end_pause(transaction, hold, "ended with its job")
 
 
 def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:
@@ -60,7 +60,7 @@ def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:
     return now - hold.since < _JOB_START_SECONDS or slurm_job_exists(sysroot, hold.slurm_job or "")
 
 
-def wait_until_let_go(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
+def wait_until_released(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
     """Wait until no worker is on `gpus` (None means all) and, with `driver`, until the drivers are closed.
 
     The pause must be stored first, because whoever takes one of these locks checks for pauses afterwards.

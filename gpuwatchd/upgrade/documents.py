@@ -13,7 +13,7 @@ import msgspec
 
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import FORMAT, VERSION, Snapshot
-from gpuwatchd.state.storage.folder import is_root_visiting
+from gpuwatchd.state.storage.folder import is_root_in_users_folder
 
 MAX_MIB = 64
 _HEAD_CHARACTERS = 200
@@ -61,7 +61,7 @@ def read_stored(path: Path) -> bytes:
 @contextlib.contextmanager
 def stored_folder(path: Path) -> Iterator[tuple[int, int]]:
     """Yield the folder's descriptor, and O_NOFOLLOW if root is in another user's state folder, else 0."""
-    no_follow = os.O_NOFOLLOW if is_root_visiting(path.parent) else 0
+    no_follow = os.O_NOFOLLOW if is_root_in_users_folder(path.parent) else 0
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | no_follow)
     try:
         yield descriptor, no_follow

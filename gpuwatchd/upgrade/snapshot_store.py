@@ -46,24 +46,24 @@ class SnapshotStore:
             )
         return self.folder / f"{name}.json"
 
-    def holds(self, name: str) -> bool:
+    def contains(self, name: str) -> bool:
         return bool(_NAME.fullmatch(name)) and os.path.lexists(self.path_of(name))
 
     def is_own(self, name: str) -> bool:
         """Whether the snapshot exists in folders that we own, so that nobody else can have put it there."""
         paths = (self._state_dir, self.folder)
-        return self.holds(name) and all(path.stat().st_uid == os.geteuid() for path in paths)
+        return self.contains(name) and all(path.stat().st_uid == os.geteuid() for path in paths)
 
     def read(self, name_or_file: str) -> Snapshot:
         """Read a stored snapshot or a file. A stored name wins; ./NAME reaches a file of the same name."""
-        if self.holds(name_or_file):
+        if self.contains(name_or_file):
             path = self.path_of(name_or_file)
             return decode_snapshot(read_stored(path), str(path))
         if "/" in name_or_file or os.path.lexists(name_or_file):
             return read_snapshot(Path(name_or_file))
         raise self._unknown(name_or_file, "no snapshot or file")
 
-    def make_room(self, name: str, *, replace: bool) -> None:
+    def check_can_store(self, name: str, *, replace: bool) -> None:
         """Check that `name` can be stored, so that a refusal comes now and not after minutes of measuring."""
         path = self.path_of(name)
         prepare_state_folder(self._state_dir)
@@ -71,19 +71,19 @@ class SnapshotStore:
             state_subfolder(self._state_dir, _FOLDER)
         except OSError as error:
             raise UsageError(f"cannot use {self.folder}: {error.strerror}") from None
-        if self.holds(name) and not replace:
+        if self.contains(name) and not replace:
             raise UsageError(f"the snapshot {name!r} exists; choose another name, or pass --replace")
         check_writable(path, replace=True)
 
     def store(self, snapshot: Snapshot, *, replace: bool) -> Path:
-        self.make_room(snapshot.name, replace=replace)
+        self.check_can_store(snapshot.name, replace=replace)
         path = self.path_of(snapshot.name)
         _write(path, encode_snapshot(snapshot), replace=replace, like_folder=True)
         return path
 
     def delete(self, name: str) -> None:
         path = self.path_of(name)
-        if not self.holds(name):
+        if not self.contains(name):
             raise self._unknown(name, "no snapshot")
         try:
             with stored_folder(self.folder) as (folder, _):

@@ -37,14 +37,14 @@ EarlierTimings = Callable[[str, str], Sequence[Result]]
 
 
 @dataclass
-class _Trial:
+class _PendingRun:
     """One environment on one GPU, while it is being measured."""
 
     side: int
     environment: Environment
     pending: list[str]
     results: dict[str, tuple[Result, ...]]
-    watch: TimingSeries | None = None
+    series: TimingSeries | None = None
     obstacle: str | None = None
     # The software that each of its workers reported.
     software: set[Software] = field(default_factory=set)
@@ -70,17 +70,17 @@ class _Trial:
 
     def run(self, gpu: Gpu, software: Software | None) -> Run:
         """The finished run, marked as not measured if any worker ran another build than `software`."""
-        watch = self.watch or TimingSeries(self.environment, [])
-        if software and not all(is_same_build(each, software) for each in self.software | watch.software):
+        series = self.series or TimingSeries(self.environment, [])
+        if software and not all(is_same_build(each, software) for each in self.software | series.software):
             return Run(gpu=gpu.id, environment=self.environment.name, not_measured=_UPGRADED)
         unreached = f"{', '.join(self.pending)} did not run" if self.pending else None
         return Run(
             gpu=gpu.id,
             environment=self.environment.name,
             not_measured=self.obstacle or unreached,
-            results=(*self.outcomes, *watch.failures),
-            timings=watch.timings(),
-            workers=tuple(watch.workers),
+            results=(*self.outcomes, *series.failures),
+            timings=series.timings(),
+            workers=tuple(series.workers),
         )
 
 
@@ -111,8 +111,8 @@ def take_snapshots(
     now = {gpu.id: gpu for gpu in engine.host.gpus}
     stacks = StackReader(engine.configuration)
     described = stacks.gpus([now.get(gpu.id, gpu) for gpu in gpus], sample)
-    with engine.rounds.report(plan.probes) as verdict:
-        conditions = verdict.status(time.time()).findings
+    with engine.rounds.report(plan.probes) as report:
+        conditions = report.status(time.time()).findings
     pairing = secrets.token_hex(8) if len(sides) > 1 else None
     return [
         Snapshot(
@@ -188,7 +188,7 @@ class _Taking:
         self._wait_seconds = {gpu.id: wait for gpu in gpus}
         self.trials = {
             gpu.id: [
-                _Trial(side, environment, list(plan.probes), dict.fromkeys(plan.probes, ()))
+                _PendingRun(side, environment, list(plan.probes), dict.fromkeys(plan.probes, ()))
                 for side, environments in enumerate(sides)
                 for environment in environments
             ]
@@ -214,12 +214,12 @@ class _Taking:
             others = reached if len(self._sides) > 1 else [own]
             earlier = reached_rungs(earlier_timings(gpu.id, trial.environment.name), small=small)
             rungs = {key: earlier.get(key, min(each.get(key, own[key]) for each in others)) for key in own}
-            trial.watch = TimingSeries(trial.environment, rung_cases(rungs, small=small))
-        watches = [trial.watch for trial in trials if trial.watch]
-        obstacle = time_gpu(self._engine, gpu, watches, self._plan)
+            trial.series = TimingSeries(trial.environment, rung_cases(rungs, small=small))
+        all_series = [trial.series for trial in trials if trial.series]
+        obstacle = time_gpu(self._engine, gpu, all_series, self._plan)
         while obstacle and self._may_wait(gpu):
             with self._after_a_wait([gpu], obstacle):
-                obstacle = time_gpu(self._engine, gpu, watches, self._plan)
+                obstacle = time_gpu(self._engine, gpu, all_series, self._plan)
         for trial in trials:
             trial.obstacle = trial.obstacle or obstacle
 

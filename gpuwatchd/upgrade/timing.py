@@ -78,52 +78,52 @@ def rung_cases(rungs: Mapping[str, int], *, small: bool) -> list[Case]:
     ]
 
 
-def time_gpu(engine: Engine, gpu: Gpu, watches: Sequence[TimingSeries], plan: RoundPlan) -> str | None:
+def time_gpu(engine: Engine, gpu: Gpu, all_series: Sequence[TimingSeries], plan: RoundPlan) -> str | None:
     """Run the workers of each series, alternating between series. Return why it stopped early, if it did."""
     wanted = engine.configuration.settings.upgrade.workers
-    if not any(watch.cases for watch in watches):
+    if not any(series.cases for series in all_series):
         return None
     with engine.leases.take([gpu], plan) as lease, ThreadPoolExecutor(1, "reading") as reader:
         for lap in range(wanted):
             # ABBA, so that a steady drift favours neither.
-            for watch in reversed(watches) if lap % 2 else watches:
-                if not watch.cases or len(watch.workers) > lap:
+            for series in reversed(all_series) if lap % 2 else all_series:
+                if not series.cases or len(series.workers) > lap:
                     continue
-                if reason := lease.interruption() or _run_worker(engine, gpu, watch, plan, lease, reader):
+                if reason := lease.interruption() or _run_worker(engine, gpu, series, plan, lease, reader):
                     return reason
     return None
 
 
 def _run_worker(
-    engine: Engine, gpu: Gpu, watch: TimingSeries, plan: RoundPlan, lease: Lease, reader: ThreadPoolExecutor
+    engine: Engine, gpu: Gpu, series: TimingSeries, plan: RoundPlan, lease: Lease, reader: ThreadPoolExecutor
 ) -> str | None:
     readings: list[Future[Readings]] = []
     settings = engine.configuration.settings
-    progress = f"timing/worker {len(watch.workers) + 1} of {settings.upgrade.workers}"
+    progress = f"timing/worker {len(series.workers) + 1} of {settings.upgrade.workers}"
     # The first probe's largest shape in its last dtype, by when the GPU has been at work for a while.
-    heaviest = [case for case in watch.cases if case.probe == watch.cases[0].probe][-1]
+    heaviest = [case for case in series.cases if case.probe == series.cases[0].probe][-1]
 
     def on_case(key: str) -> None:
         if key == heaviest.key and gpu.vendor != "cpu":
             readings.append(reader.submit(_read, engine, gpu, plan))
 
     if plan.on_case:
-        plan.on_case(gpu.id, watch.environment.name, progress)
+        plan.on_case(gpu.id, series.environment.name, progress)
     lease.on_case = on_case
-    attempts = AttemptReader(gpu, watch.environment, plan.seed, engine.classifier)
+    attempts = AttemptReader(gpu, series.environment, plan.seed, engine.classifier)
     probe_runner = ProbeRunner(
         attempts, settings.probes, lease, None, free_bytes=lease.free_bytes.get(gpu.id)
     )
     other_work = OtherWork() if gpu.vendor == "cpu" else None
-    probe_run = probe_runner.probe_run(watch.cases, {})
+    probe_run = probe_runner.probe_run(series.cases, {})
     lease.note_survivors(probe_runner.survivors)
     if any(result.failed for result in probe_run.results):
         # Recorded as unfinished, because passing a few of a probe's cases proves nothing about the others.
-        engine.rounds.record_failures(replace(probe_run, unfinished=frozenset(probe_run.probes)))
+        engine.rounds.record_outside_round(replace(probe_run, unfinished=frozenset(probe_run.probes)))
     if probe_run.interruption and not any(result.counts for result in probe_run.results):
         return probe_run.interruption
-    watch.note(probe_run)
-    watch.workers.append(_state(readings[0].result() if readings else Readings(), other_work))
+    series.note(probe_run)
+    series.workers.append(_state(readings[0].result() if readings else Readings(), other_work))
     return None
 
 

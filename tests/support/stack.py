@@ -9,13 +9,13 @@ import pytest
 
 from gpuwatchd.config.settings import ProbeSettings
 from gpuwatchd.config.telemetry import TelemetrySettings
-from gpuwatchd.engine import stack_checks
 from gpuwatchd.host.monitor import HostMonitor
 from gpuwatchd.model.environment import Environment, Software
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.stack import HostStack
 from gpuwatchd.probing.worker_run import run_worker
+from gpuwatchd.stack import stack_checks
 from tests.support.lab import REPOSITORY
 
 PEERS = REPOSITORY / ".peers"
@@ -81,7 +81,7 @@ class _Bystander:
     def interruption(self):
         return None
 
-    def heard(self, message):
+    def on_message(self, message):
         pass
 
 

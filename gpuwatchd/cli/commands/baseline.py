@@ -25,8 +25,8 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.storage.database import Store
-from gpuwatchd.upgrade.baselines.bookkeeping import accept
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
+from gpuwatchd.upgrade.baselines.recording import accept
 from gpuwatchd.upgrade.comparison import merge
 from gpuwatchd.upgrade.snapshot_store import SnapshotStore
 

@@ -105,7 +105,7 @@ def _against_fresh_run(
     if arguments.probe or arguments.gpu:
         before = narrowed(before, probes=probes)
     if arguments.save is not None:
-        snapshot_store.make_room(arguments.save, replace=arguments.replace)
+        snapshot_store.check_can_store(arguments.save, replace=arguments.replace)
     with interactive_round(probes) as plan, observed_engine(configuration) as engine:
         named = chosen_gpus(arguments, engine.host) if arguments.gpu else None
         fresh = plan_fresh_run(before, socket.gethostname(), engine.host.probeable(), named, earlier)

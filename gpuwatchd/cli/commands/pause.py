@@ -13,7 +13,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.inventory import remembered_gpus, take_inventory
-from gpuwatchd.state.pauses import place_hold, wait_until_let_go
+from gpuwatchd.state.pauses import start_pause, wait_until_released
 from gpuwatchd.state.storage.status_socket import fetch_status
 
 
@@ -61,10 +61,10 @@ def execute(arguments: argparse.Namespace) -> int:
             for gpu in places
         ]
         for hold in holds:
-            place_hold(transaction.state, hold)
+            start_pause(transaction.state, hold)
     places_named = ", ".join(gpus or ["the host"])
     maintenance = gpus is None and not holds[0].for_job
-    wait_until_let_go(configuration.state_dir, gpus, driver=maintenance, timeout=arguments.wait)
+    wait_until_released(configuration.state_dir, gpus, driver=maintenance, timeout=arguments.wait)
     daemon = _daemon_answers(configuration)
     if arguments.json:
         print_json(holds=holds, daemon=daemon)

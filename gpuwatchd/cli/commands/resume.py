@@ -6,7 +6,7 @@ from gpuwatchd.cli.operator import changing_state, hold_name, hold_options, know
 from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.loader import load_configuration
-from gpuwatchd.state.pauses import describe_hold, expire_holds, release_hold
+from gpuwatchd.state.pauses import describe_pause, end_pause, expire_pauses
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -23,8 +23,8 @@ def execute(arguments: argparse.Namespace) -> int:
             h for h in transaction.state.holds.values() if h.name == name and (not gpus or h.gpu in gpus)
         ]
         for hold in released:
-            release_hold(transaction, hold, "was released", operator_name())
-        expire_holds(transaction, configuration.sysroot)
+            end_pause(transaction, hold, "was released", operator_name())
+        expire_pauses(transaction, configuration.sysroot)
         remaining = list(transaction.state.holds.values())
     if arguments.json:
         print_json(released=released, holds=remaining)
@@ -32,5 +32,5 @@ def execute(arguments: argparse.Namespace) -> int:
     places = ", ".join(hold.gpu or "the host" for hold in released)
     print(f"Released {name!r} on {places}." if released else f"No hold named {name!r} was there to release.")
     for hold in remaining:
-        print(f"{hold.gpu or 'The host'} is still {describe_hold(hold)} (release it with --name).")
+        print(f"{hold.gpu or 'The host'} is still {describe_pause(hold)} (release it with --name).")
     return OK

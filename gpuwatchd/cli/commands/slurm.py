@@ -19,7 +19,7 @@ from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import remembered_gpus
-from gpuwatchd.state.pauses import place_hold, wait_until_let_go
+from gpuwatchd.state.pauses import start_pause, wait_until_released
 
 _BY = "slurm"
 # Enough for a worker that has to be killed.
@@ -99,7 +99,7 @@ def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
         holds = _holds(transaction, f"job-{job}", job, ids or [None])
         # No event is recorded, here or in the epilog: a busy queue would push faults out of the history.
         transaction.state.holds.update({hold.key: hold for hold in holds})
-    wait_until_let_go(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
+    wait_until_released(configuration.state_dir, ids, driver=False, timeout=_LET_GO_SECONDS)
     return f"Paused {', '.join(ids or ['every GPU'])} for job {job}.", {"holds": holds}
 
 
@@ -126,7 +126,7 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
         for hold in _holds(
             transaction, f"after-job-{job}", job, overdue, until=transaction.now + _HANDOVER_SECONDS
         ):
-            place_hold(transaction.state, hold)
+            start_pause(transaction.state, hold)
     fields["probed"] = probed = sorted(probed_since(status, overdue, since))
     summary += f" Overdue: {', '.join(overdue)}. Probed in time: {', '.join(probed) or 'none'}."
     if status.health == "failed":
@@ -134,7 +134,7 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
         decision = check_health(status, _controller(arguments), resume=False, dry_run=False)
         fields |= {"action": decision.action, "reason": decision.reason}
         summary += f" Drained the node: {decision.reason}" if decision.action == "drain" else ""
-    wait_until_let_go(configuration.state_dir, overdue, driver=False, timeout=_LET_GO_SECONDS)
+    wait_until_released(configuration.state_dir, overdue, driver=False, timeout=_LET_GO_SECONDS)
     return summary, fields
 
 

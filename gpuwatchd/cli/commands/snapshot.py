@@ -60,7 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
         snapshot = snapshot_store.read(arguments.name)
         _present(snapshot, _export(snapshot, arguments), arguments, whole=True)
         return OK
-    snapshot_store.make_room(arguments.name, replace=arguments.replace)
+    snapshot_store.check_can_store(arguments.name, replace=arguments.replace)
     snapshot = _take(arguments, configuration)
     try:
         files = [snapshot_store.store(snapshot, replace=arguments.replace)]

@@ -11,7 +11,7 @@ from gpuwatchd.cluster.slurm.health_check import daemon_status
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.status import GpuStatus, Status
-from gpuwatchd.state.pauses import hold_on
+from gpuwatchd.state.pauses import pause_of
 from gpuwatchd.state.storage.locks import gpu_lock
 
 # The daemon notices a released GPU in about a second. If it is not probing after this long, stop waiting.
@@ -24,7 +24,7 @@ def overdue_gpus(status: Status, released: Sequence[Hold], remaining: Sequence[H
     return {
         gpu.id
         for gpu in status.gpus
-        if hold_on(released, gpu) and not hold_on(remaining, gpu)
+        if pause_of(released, gpu) and not pause_of(remaining, gpu)
         if gpu.state in ("ready", "suspended") and gpu.waiting
         if gpu.last_passed is None or status.time - gpu.last_passed > age
     }

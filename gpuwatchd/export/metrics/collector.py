@@ -44,14 +44,14 @@ class MetricsCollector:
         self,
         status: Status,
         records: Sequence[ProbeRecord],
-        tallies: Iterable[StoredCounter],
+        counters: Iterable[StoredCounter],
         sample: HostSample | None,
         flags: dict[str, bool],
     ) -> list[Family]:
         gpus = [gpu.id for gpu in status.gpus if gpu.state != "partitioned"]
         environments = [environment.name for environment in status.environments]
         probes = list(dict.fromkeys((*QUICK_PROBES, *(result.probe for result in status.results))))
-        counted = (gpus, environments, probes, list(tallies))
+        counted = (gpus, environments, probes, list(counters))
         return [
             *_daemon_families(status, flags),
             *_gpu_families(status),
@@ -112,9 +112,9 @@ def _gpu_families(status: Status) -> Iterator[Family]:
 
 
 def _counter_families(
-    gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], tallies: Sequence[StoredCounter]
+    gpus: Sequence[str], environments: Sequence[str], probes: Sequence[str], counters: Sequence[StoredCounter]
 ) -> Iterator[Family]:
-    counts = {(counter.metric, *counter.labels.values()): counter.value for counter in tallies}
+    counts = {(counter.metric, *counter.labels.values()): counter.value for counter in counters}
     runs = [
         (gpu, environment, probe, outcome)
         for gpu in gpus

@@ -58,7 +58,7 @@ class Textfile:
             if self._is_closed:
                 break
             self._writing_since = time.monotonic()
-            self._post_remover()
+            self._start_remover()
             try:
                 self._write(self._text)
             except OSError as error:
@@ -90,7 +90,7 @@ class Textfile:
             with contextlib.suppress(OSError):
                 os.close(os.open(self.path, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK))
 
-    def _post_remover(self) -> None:
+    def _start_remover(self) -> None:
         if self._remover and self._remover.poll() is None:
             return
         # If it cannot start, the timestamp series in the file still reveals a dead daemon.

@@ -40,7 +40,7 @@ class Server(Protocol):
     access: Access
 
     def answer(self, request: Request, client: "Connection") -> Reply: ...
-    def place(self, client: "Connection", stage: Stage | None) -> None: ...
+    def set_stage(self, client: "Connection", stage: Stage | None) -> None: ...
     def note_refusal(self, client: "Connection", reason: str) -> None: ...
 
 
@@ -110,7 +110,7 @@ class Connection(httputil.HTTPServerConnectionDelegate):
                 with contextlib.suppress(OSError):
                     self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             self._stream.close()
-        self._server.place(self, None)
+        self._server.set_stage(self, None)
 
     def start_request(self, server_conn: object, request_conn: httputil.HTTPConnection) -> "_Exchange":
         return _Exchange(self, request_conn)
@@ -169,7 +169,7 @@ class Connection(httputil.HTTPServerConnectionDelegate):
         except OSError:
             self.drop()
             return
-        self._server.place(self, "talking")
+        self._server.set_stage(self, "talking")
         limits = HTTP1ConnectionParameters(max_header_size=_MAX_REQUEST_BYTES)
         HTTP1ServerConnection(self._stream, limits).start_serving(self)
 

@@ -11,7 +11,7 @@ from gpuwatchd.model.errors import UsageError
 
 # Per pass of the event loop. Few, so that a burst of new connections cannot evict a client before its request
 # has been read.
-_ACCEPTS_PER_TURN = 2
+_ACCEPTS_PER_PASS = 2
 _SHORTAGE_SECONDS = 0.1
 
 
@@ -39,11 +39,11 @@ def bound_address(listener: socket.socket) -> str:
 
 
 class Acceptor:
-    """Accepts connections, and calls `welcome` with each non-blocking socket and its peer's address."""
+    """Accepts connections, and calls `on_accept` with each non-blocking socket and its peer's address."""
 
-    def __init__(self, listener: socket.socket, welcome: Callable[[socket.socket, str], None]) -> None:
+    def __init__(self, listener: socket.socket, on_accept: Callable[[socket.socket, str], None]) -> None:
         self.listener = listener
-        self._welcome = welcome
+        self._on_accept = on_accept
         self._loop = asyncio.get_running_loop()
         self._retry: asyncio.TimerHandle | None = None
         listener.setblocking(False)
@@ -59,7 +59,7 @@ class Acceptor:
         self._loop.add_reader(self.listener, self._accept)
 
     def _accept(self) -> None:
-        for _ in range(_ACCEPTS_PER_TURN):
+        for _ in range(_ACCEPTS_PER_PASS):
             try:
                 client, peer = self.listener.accept()
             except (BlockingIOError, ConnectionAbortedError):
@@ -70,4 +70,4 @@ class Acceptor:
                 self._retry = self._loop.call_later(_SHORTAGE_SECONDS, self._watch)
                 return
             client.setblocking(False)
-            self._welcome(client, peer[0] if isinstance(peer, tuple) else "")
+            self._on_accept(client, peer[0] if isinstance(peer, tuple) else "")

@@ -45,8 +45,8 @@ class HttpServer:
         # Within a stage, the client that has gone longest without progress comes first.
         self._clients: dict[Stage, dict[Connection, None]] = {stage: {} for stage in get_args(Stage)}
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _SHARE_OF_DESCRIPTORS
-        room = int(descriptors / len(self._clients))
-        self._room = max(_MIN_CLIENTS_PER_STAGE, min(room, _MAX_CLIENTS_PER_STAGE))
+        limit = int(descriptors / len(self._clients))
+        self._limit = max(_MIN_CLIENTS_PER_STAGE, min(limit, _MAX_CLIENTS_PER_STAGE))
         self._sweep: asyncio.TimerHandle | None = None
         self._next_refusal_log = 0.0
 
@@ -78,7 +78,7 @@ class HttpServer:
         path = request.path
         refusal = self._refusal(request, client)
         if refusal is None:
-            self.place(client, "admitted")
+            self.set_stage(client, "admitted")
         elif path != HEALTH_PATH:
             self.note_refusal(client, refusal.body.decode().strip())
             return refusal
@@ -93,7 +93,7 @@ class HttpServer:
             logger.exception("cannot answer %s", path)
             return Reply(500, b"gpuwatchd failed; see its log\n")
 
-    def place(self, client: Connection, stage: Stage | None) -> None:
+    def set_stage(self, client: Connection, stage: Stage | None) -> None:
         """Move a client to the end of `stage`, or forget it if that is None."""
         if client.stage:
             del self._clients[client.stage][client]
@@ -101,7 +101,7 @@ class HttpServer:
         if stage is None:
             return
         others = self._clients[stage]
-        if len(others) >= self._room:
+        if len(others) >= self._limit:
             # At the limit, the address with the most connections loses the one that has gone longest without
             # progress. So one host's flood costs no other host a connection.
             crowds = Counter(other.peer for other in others)
@@ -136,16 +136,16 @@ class HttpServer:
             raise
 
     def _listen(self, address: str, listener: socket.socket) -> None:
-        self._acceptor, self._address = Acceptor(listener, self._welcome), address
+        self._acceptor, self._address = Acceptor(listener, self._on_accept), address
 
     def _stop_listening(self) -> None:
         if self._acceptor:
             self._acceptor.close()
         self._acceptor = self._address = None
 
-    def _welcome(self, accepted: socket.socket, peer: str) -> None:
+    def _on_accept(self, accepted: socket.socket, peer: str) -> None:
         client = Connection(self, accepted, peer)
-        self.place(client, "silent")
+        self.set_stage(client, "silent")
         self._sweep = self._sweep or self._loop.call_later(_SWEEP_SECONDS, self._drop_overdue)
 
     def _drop_overdue(self) -> None:

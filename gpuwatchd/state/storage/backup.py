@@ -10,7 +10,7 @@ from msgspec import Struct
 from gpuwatchd.model.records import Cursor
 from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.connection import Tables
-from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_visiting, write_atomically
+from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_in_users_folder, write_atomically
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
 # The name of the cursor that numbers the backups. The database gets each number before the backup does.
@@ -61,12 +61,12 @@ class Backup:
     def is_due(self, state: State) -> bool:
         return _key_facts(state) != self._key_facts or abs(time.time() - self._written) > _COUNTERS_SECONDS
 
-    def announce(self, state: State) -> None:
+    def advance_generation(self, state: State) -> None:
         number = generation(state.bookmarks) + 1
         state.bookmarks[GENERATION] = Cursor(reader=GENERATION, position=str(number))
 
     def write(self, state: State) -> None:
-        """Write the backup. Call it under the write lock, after committing what `announce` changed."""
+        """Write the backup, under the write lock, after committing what `advance_generation` changed."""
         now, path = time.time(), self._path
         tables = {table: list(getattr(state, table).values()) for table in _TABLES}
         try:
@@ -74,7 +74,7 @@ class Backup:
                 path,
                 msgspec.json.encode({"written": now, "tables": tables}),
                 replace=True,
-                like_folder=is_root_visiting(path.parent),
+                like_folder=is_root_in_users_folder(path.parent),
                 mode=STATE_FILE_MODE,
                 draft=f"{path.name}-draft",
             )

@@ -13,7 +13,7 @@ from gpuwatchd.state.storage.schema import RECORD_TABLES
 Records = dict[str, Any]
 
 
-class Cache:
+class RecordCache:
     """The records in memory, and what they were when last read or saved. It does no I/O and takes no lock."""
 
     def __init__(self) -> None:

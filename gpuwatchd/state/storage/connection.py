@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from gpuwatchd.state.storage.folder import is_root_visiting, open_state_file
+from gpuwatchd.state.storage.folder import is_root_in_users_folder, open_state_file
 from gpuwatchd.state.storage.schema import RECORD_TABLES, SCHEMA_VERSION, migrate
 
 # By table, then by key.
@@ -149,7 +149,7 @@ def open_file(path: Path, how: str) -> sqlite3.Connection:
     )
     connection.text_factory = bytes.decode
     try:
-        if is_root_visiting(path.parent):
+        if is_root_in_users_folder(path.parent):
             _refuse_link(connection, path)
         if "rw" not in how:
             # Keeps the log's index in memory, and reads what there is of a file that was cut short.

@@ -13,7 +13,7 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.backup import Backup
-from gpuwatchd.state.storage.cache import Cache
+from gpuwatchd.state.storage.cache import RecordCache
 from gpuwatchd.state.storage.connection import FAILURES, check_pages, peek, size_of, write_lock, write_records
 from gpuwatchd.state.storage.database_file import DatabaseFile
 from gpuwatchd.state.storage.disk import is_disk_trouble, require_state_folder
@@ -34,7 +34,7 @@ class Store:
         require_state_folder(folder)
         self.history = history
         self._path = path = folder / DATABASE_NAME
-        self._cache, self._backup = Cache(), Backup(path)
+        self._cache, self._backup = RecordCache(), Backup(path)
         self._file = DatabaseFile(path, self._cache, self._backup)
         self._lock = threading.RLock()
         self._examined: object = None
@@ -136,7 +136,7 @@ class Store:
     def _save(self) -> None:
         connection, state = self._file.begin(), self._cache.state
         if copy := self._backup.is_due(state):
-            self._backup.announce(state)
+            self._backup.advance_generation(state)
         changes = connection.total_changes
         for table in RECORD_TABLES:
             write_records(connection, table, *self._cache.unsaved(table))

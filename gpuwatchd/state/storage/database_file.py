@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.state.storage.backup import Backup
-from gpuwatchd.state.storage.cache import Cache
+from gpuwatchd.state.storage.cache import RecordCache
 from gpuwatchd.state.storage.connection import (
     FAILURES,
     DamageError,
@@ -37,7 +37,7 @@ class DatabaseFile:
     A damaged file is set aside and rebuilt by whichever process notices. The others follow to the new one.
     """
 
-    def __init__(self, path: Path, cache: Cache, backup: Backup) -> None:
+    def __init__(self, path: Path, cache: RecordCache, backup: Backup) -> None:
         self.path = path
         self.connection: sqlite3.Connection | None = None
         # What last went wrong, for an operator.

@@ -34,7 +34,7 @@ def prepare_state_folder(folder: Path) -> None:
 
 def open_state_file(path: Path) -> int:
     """Open or create a file that stays usable by the folder's owner when root is the one to create it."""
-    if not is_root_visiting(path.parent):
+    if not is_root_in_users_folder(path.parent):
         return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, STATE_FILE_MODE)
     if not os.path.lexists(path):
         # Created with the right owner, so that it never belongs to root even for a moment.
@@ -48,7 +48,7 @@ def open_state_file(path: Path) -> int:
     return descriptor
 
 
-def is_root_visiting(folder: Path) -> bool:
+def is_root_in_users_folder(folder: Path) -> bool:
     """Whether root works in another user's folder, where it must not trust a link."""
     return os.geteuid() == 0 and folder.stat().st_uid != 0
 
@@ -83,7 +83,7 @@ def write_atomically(
     """
     temporary = draft or f".gpuwatchd-{os.urandom(8).hex()}.tmp"
     # The state folder's owner can swap a sub-folder for a link at any time.
-    follow = not (like_folder and is_root_visiting(path.parent.parent))
+    follow = not (like_folder and is_root_in_users_folder(path.parent.parent))
     with _opened_folder(path.parent, follow=follow, readable=sync) as folder:
         # Made anew, so that we never write through a link that someone left in a shared folder.
         with contextlib.suppress(FileNotFoundError):

@@ -90,7 +90,7 @@ def is_ahead(backup: Tables, stored: Tables) -> bool:
     return generation(backup["bookmarks"]) > generation(stored["bookmarks"])
 
 
-class _Wreck:
+class _DamagedFile:
     """Reads the rows of a damaged database that are still readable."""
 
     def __init__(self, connection: sqlite3.Connection | None) -> None:
@@ -137,7 +137,7 @@ def _fill(new: sqlite3.Connection, path: Path, reason: str, fallback: Tables | N
         with contextlib.suppress(*FAILURES):
             old = opened.enter_context(peek(path))
             refuse_newer(old, path)
-        wreck = _Wreck(old)
+        wreck = _DamagedFile(old)
         tables = {table: wreck.records(table) for table in RECORD_TABLES}
         append_events(new, wreck.events())
     if fallback:

@@ -16,7 +16,7 @@ from gpuwatchd.model.records import (
 )
 
 # The state's tables. Each row is a record's key and its JSON. "tallies" has the counters, "holds" the pauses
-# and "bookmarks" the cursors.
+# and "cursors" the cursors.
 RECORD_TABLES: dict[str, Any] = {
     "gpus": KnownGpu,
     "environments": KnownEnvironment,

@@ -23,8 +23,8 @@ from gpuwatchd.model.snapshot import Run, Snapshot
 from gpuwatchd.probing.installation import installation_stamp
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.state.conditions.transaction import open_transaction
-from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
+from gpuwatchd.upgrade.baselines.recording import BaselineRecorder, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, host_digest, stack_digest
 from gpuwatchd.upgrade.taking import take_snapshots
@@ -140,7 +140,7 @@ class BaselineKeeper:
         ]
         identical_gpus = [self._identical_gpus(new, measurements) for new in measurements]
         with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
-            keeper = Bookkeeper(
+            recorder = BaselineRecorder(
                 transaction,
                 self._files,
                 self._settings.upgrade,
@@ -148,7 +148,7 @@ class BaselineKeeper:
                 family=max(1, len(measurements)),
             )
             for new, others in zip(measurements, identical_gpus, strict=True):
-                keeper.enter(
+                recorder.record(
                     transaction.state.baselines.get(baseline_key(new.gpu.id, new.run.environment)),
                     new,
                     others,

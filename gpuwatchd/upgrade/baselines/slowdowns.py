@@ -12,7 +12,7 @@ from gpuwatchd.upgrade.tables import rate_text
 
 OWN_PAST = "baseline"
 IDENTICAL_GPUS = "twins"
-_YARDSTICKS = {
+_REFERENCES = {
     OWN_PAST: "its own baseline, with no change of stack",
     IDENTICAL_GPUS: "identical GPUs beside it",
 }
@@ -46,7 +46,7 @@ def follow_slowdown(earlier: Sequence[str], speeds: Sequence[Speed]) -> Slowdown
     return Slowdown((*slower, *unsettled), [by_case[key] for key in slower if key in earlier])
 
 
-def performance_drop(run: Run, yardstick: str, speeds: Sequence[Speed]) -> Finding:
+def performance_drop(run: Run, reference: str, speeds: Sequence[Speed]) -> Finding:
     worst = min(speeds, key=lambda speed: speed.ratio)
     evidence = [
         f"{speed.probe}/{speed.case}: {rate_text(speed.flops_per_second_after)} against "
@@ -58,7 +58,7 @@ def performance_drop(run: Run, yardstick: str, speeds: Sequence[Speed]) -> Findi
         "performance_drop",
         gpu=run.gpu,
         environment=run.environment,
-        subject=yardstick,
-        summary=f"{worst.probe}/{worst.case} runs at {worst.ratio:.0%} of {_YARDSTICKS[yardstick]}",
+        subject=reference,
+        summary=f"{worst.probe}/{worst.case} runs at {worst.ratio:.0%} of {_REFERENCES[reference]}",
         evidence=[*evidence, *([f"while it was timed: {state}"] if state else [])],
     )

@@ -39,12 +39,12 @@ def test_inside_a_container_only_what_appears_as_the_worker_opens_the_gpu_is_tak
         preemptor = JobDetector(
             "tag", lambda: None, read_activity=lambda: Activity(processes=tuple(listed)), at_start=Activity()
         )
-        preemptor.heard(messages.Forked(pid=7))
-        preemptor.heard(messages.Facts(Software(executable="", python="", torch="", vendor="nvidia")))
+        preemptor.on_message(messages.Forked(pid=7))
+        preemptor.on_message(messages.Facts(Software(executable="", python="", torch="", vendor="nvidia")))
         steps = (messages.Ready(OpenedDevice(name="", identity_confirmed=True)), messages.Exited(0))
         for pids, message in zip(phases, steps, strict=True):
             listed[:] = [GpuProcess(pid=pid, visible=False) for pid in pids]
-            preemptor.heard(message)
+            preemptor.on_message(message)
             reason = preemptor.interruption()
         return reason
 

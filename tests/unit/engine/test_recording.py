@@ -17,7 +17,7 @@ from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.state.conditions.storms import close_storms, note_occurrences
 from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import take_inventory
-from gpuwatchd.state.pauses import expire_holds
+from gpuwatchd.state.pauses import expire_pauses
 from tests.support.doubles.sysfs import Sysroot
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
@@ -122,7 +122,7 @@ def test_a_slurm_jobs_hold_ends_with_the_job(tmp_path):
         }
     )
     for now, left in ((30, ["1", "2", "22"]), (90, ["1", "22"])):
-        expire_holds(Transaction(state, now, "boot"), tmp_path)
+        expire_pauses(Transaction(state, now, "boot"), tmp_path)
         assert [hold.name for hold in state.holds.values()] == left
 
 

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from gpuwatchd.engine.stack_checks import host_findings, inspection_options, read_host_stack
 from gpuwatchd.model.stack import DeviceNode, HostStack
+from gpuwatchd.stack.stack_checks import host_findings, inspection_options, read_host_stack
 from tests.support.doubles.sysfs import Sysroot
 from tests.support.stack import amd, judge, machine, nvidia, verdicts
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from gpuwatchd.engine.stack_checks import host_findings
 from gpuwatchd.model.stack import HostStack, Space
+from gpuwatchd.stack.stack_checks import host_findings
 from tests.support.stack import judge, machine, nvidia, verdicts
 
 MIB = 1 << 20

@@ -14,7 +14,7 @@ SECOND, THIRD = "0000:02:00.0", "0000:03:00.0"
 def snapshot_store_of(folder, **snapshots):
     snapshot_store = SnapshotStore(folder)
     for name, fields in snapshots.items():
-        snapshot_store.make_room(name, replace=False)
+        snapshot_store.check_can_store(name, replace=False)
         snapshot_store.store(snapshot(*fields.pop("runs"), name=name, **fields), replace=False)
     return snapshot_store
 

@@ -129,7 +129,7 @@ def _result(case, plan, slowdown):
         return {"outcome": "error", "message": error, "traceback": error}
     result = {"outcome": plan["outcome"], "seconds": 0.001, "flops_verified": plan["flops_verified"]}
     if case.is_throughput or plan["all_measurements"]:
-        rungs = ladder(case.probe, small=False)
+        rungs = ladder(case.probe, small=False) or [{}]
         shape = case.shape or rungs[min(plan["top"], len(rungs) - 1)]
         work = 2 * math.prod(shape.values())
         seconds = (work * _SECONDS_PER_FLOP if case.is_throughput else 0.0003) * slowdown

@@ -88,7 +88,9 @@ def note_change(transaction: Transaction, baseline: Baseline, seen: SeenStack) -
     transaction.state.baselines[baseline.key] = replace(
         seen.applied_to(baseline), stack_changed=transaction.now, owes_comparison=True, doubts=0
     )
-    _tell(transaction, "stack_changed", baseline, "it is compared with its baseline once the GPU is idle")
+    _add_event(
+        transaction, "stack_changed", baseline, "it is compared with its baseline once the GPU is idle"
+    )
 
 
 def accept(transaction: Transaction, baseline: Baseline, *, by: str, reason: str) -> bool:
@@ -110,12 +112,12 @@ def accept(transaction: Transaction, baseline: Baseline, *, by: str, reason: str
     )
     for condition in _drops(transaction, baseline):
         transaction.clear(condition, "the baseline was accepted", by)
-    _tell(transaction, "accepted", baseline, reason, by)
+    _add_event(transaction, "accepted", baseline, reason, by)
     return True
 
 
 @dataclass(frozen=True)
-class Bookkeeper:
+class BaselineRecorder:
     """Records measurements in a transaction: compares each, updates its baseline and raises slowdowns."""
 
     transaction: Transaction
@@ -126,7 +128,7 @@ class Bookkeeper:
     # How many measurements were made together.
     family: int
 
-    def enter(self, baseline: Baseline | None, new: Measurement, identical_gpus: Sequence[Run]) -> None:
+    def record(self, baseline: Baseline | None, new: Measurement, identical_gpus: Sequence[Run]) -> None:
         """Record `new`. With no `baseline` yet, it becomes the first one."""
         run = new.run
         baseline = baseline or _first_baseline(new)
@@ -202,7 +204,7 @@ class Bookkeeper:
             baseline, owes_comparison=False, comparison=status, comparison_file=self.files.write(comparison)
         )
         if earlier is None or earlier.verdict != status.verdict:
-            _tell(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
+            _add_event(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
         if status.is_open:
             return baseline
         self._clear(baseline, OWN_PAST)
@@ -245,7 +247,7 @@ class Bookkeeper:
             or not baseline.comparison
             or baseline.comparison.summary != status.summary
         ):
-            _tell(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
+            _add_event(self.transaction, "compared", baseline, f"{status.verdict}: {status.summary}")
         return replace(baseline, owes_comparison=False, comparison=status, comparison_file=None)
 
     def _against_identical_gpus(
@@ -264,9 +266,9 @@ class Bookkeeper:
         if self.transaction.raise_condition(found, "baseline"):
             self.transaction.count_failure(found, "baseline")
 
-    def _clear(self, baseline: Baseline, yardstick: str) -> None:
+    def _clear(self, baseline: Baseline, reference: str) -> None:
         for condition in _drops(self.transaction, baseline):
-            if condition.subject == yardstick:
+            if condition.subject == reference:
                 self.transaction.clear(condition, "it has regained its speed")
 
 
@@ -307,7 +309,7 @@ def _short(value: str | None) -> str | None:
     return value and printable(value, _VALUE_CHARACTERS)
 
 
-def _tell(
+def _add_event(
     transaction: Transaction, kind: EventKind, baseline: Baseline, reason: str, by: str | None = None
 ) -> None:
     reason = f"{baseline.environment}: {reason}"

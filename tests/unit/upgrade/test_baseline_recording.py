@@ -7,8 +7,8 @@ from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.state import State
 from gpuwatchd.state.conditions.transaction import Transaction
-from gpuwatchd.upgrade.baselines.bookkeeping import Bookkeeper, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
+from gpuwatchd.upgrade.baselines.recording import BaselineRecorder, Measurement, SeenStack, note_change
 from tests.support.upgrade import GPU, card, found, result, run, slowed, snapshot, timing
 
 QUICK = ("gemm", "attention", "cross_entropy")
@@ -18,7 +18,7 @@ HOST = {"kernel": "6.8"}
 class History:
     def __init__(self, folder):
         self._transaction, self._files = Transaction(State(), 0, None), BaselineFiles(folder)
-        self._keeper = Bookkeeper(
+        self._keeper = BaselineRecorder(
             self._transaction, self._files, UpgradeSettings(), (*QUICK, "encoder", "multi_gpu"), 1
         )
 
@@ -32,7 +32,7 @@ class History:
         new = Measurement(
             Gpu(id=GPU, vendor="nvidia", name="A100"), taken, self._files.write(taken), 0, "files"
         )
-        self._keeper.enter(self.baseline, new, [])
+        self._keeper.record(self.baseline, new, [])
         self._files.remove_unused([self.baseline])
         return self.baseline.comparison and self.baseline.comparison.verdict, self.baseline.file == new.file
 
