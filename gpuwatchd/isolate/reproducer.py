@@ -87,8 +87,10 @@ def _preamble(setup: Setup, failure: Result, body: Body) -> str:
     case = setup.case
     lines = [f'DEVICE = "{"cpu" if setup.gpu.vendor == "cpu" else "cuda"}"']
     lines += body.settings
+    uses_dtype = body.tolerance is not None or any(re.search(r"\bDTYPE\b", code) for code in body.templates)
+    if uses_dtype and not body.settings:
+        lines.append(f"DTYPE = {TORCH_DTYPES[case.dtype]}")
     if body.tolerance is not None:
-        lines += [] if body.settings else [f"DTYPE = {TORCH_DTYPES[case.dtype]}"]
         lines.append(f"TOLERANCE = {body.tolerance!r}")
     sizes = {name: value for name, value in body.constants.items() if type(value) is int}
     for names in (

@@ -24,7 +24,7 @@ _EXPECTED_FAILURES = 5
 
 @dataclass(frozen=True)
 class Body:
-    """A reproducer's code and constants. `isolate` adds the imports, DEVICE, the seed and "passed"."""
+    """A reproducer's code and constants. `isolate` adds imports, DEVICE, DTYPE, the seed and "passed"."""
 
     # Pieces of code, in order, in which `$name` stands for `blanks[name]`.
     templates: tuple[str, ...]
@@ -32,7 +32,7 @@ class Body:
     constants: dict[str, object] = field(default_factory=dict)
     # Pasted in as code, so never text from outside.
     blanks: dict[str, str] = field(default_factory=dict)
-    # Sets TOLERANCE, relative to the largest expected value, and DTYPE. None where no bound is used.
+    # Sets TOLERANCE, relative to the largest expected value. None where no bound is used.
     tolerance: float | None = None
     # The name that the probe gives to `Inputs`, so that the script draws from the same seed.
     inputs: str = ""

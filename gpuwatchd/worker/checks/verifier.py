@@ -75,7 +75,10 @@ class Verifier:
         tidy: Callable[[torch.Tensor], object] = lambda _: None,
         tolerate: Callable[[Difference], bool] = lambda _: False,
     ) -> list[float]:
-        """Time calls whose output must repeat `tile`. One that `excuse` accepts counts as unverified."""
+        """Time calls whose output must equal `tile`, or be copies of it, bit for bit.
+
+        A difference that `tolerate` accepts is no failure, but leaves that call unverified.
+        """
         times, known = [], None
         for _ in range(calls):
             output, seconds = self.device.timed(call)

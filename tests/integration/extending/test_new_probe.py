@@ -40,7 +40,7 @@ from ..probe_spec import Case, ProbeSpec, Variations
 from ..reproducers import Body, Failure, sizes
 
 _CODE = """\\
-sums = torch.ones(BATCH, TOKENS, device=DEVICE).cumsum(1).cpu()
+sums = torch.ones(BATCH, TOKENS, dtype=DTYPE, device=DEVICE).cumsum(1).cpu()
 if not (sums == torch.arange(1, TOKENS + 1)).all():
     sys.exit("wrong numbers: the cumulative sums differ")"""
 

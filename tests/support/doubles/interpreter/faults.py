@@ -1,5 +1,6 @@
 """Faults in a worker. Each is a dict:
 
+id       a number of its own, under which its strikes are counted
 at       "import", "init" or an ATen operator's name
 do       a function of this module
 dtype    only when the first operand has this one
