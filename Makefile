@@ -58,7 +58,8 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	PYTHON=$(abspath $(BIN))/python scripts/install-bench-peers
-	set -e; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name; done
+	missed=0; for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed=1; done; \
+	exit $$missed
 
 # Real programs that some tests compare with or run in. Without them, those tests are skipped.
 peers:

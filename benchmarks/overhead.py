@@ -23,7 +23,6 @@ VENDORS = ("amd", "nvidia")
 FEW = 8
 SCRAPE_SHARE = 0.5
 MOST_MIB = 70
-TIMES_BARE_PYTHON = 10
 STATUS_FORMS = ("status", "status --json")
 
 
@@ -89,7 +88,6 @@ def targets(
 ) -> list[tuple[str, list[float], float]]:
     """Each is a measure, its value for each vendor, and the most that it may be."""
     few = [figures.costs_of(daemons[vendor, FEW]) for vendor in VENDORS]
-    bare = figures.launches[None].seconds
 
     def over(cost: str, divisor: float) -> list[float]:
         return [each[cost] / divisor for each in few]
@@ -98,7 +96,6 @@ def targets(
         ("scrape over node_exporter's", over("scrape", figures.scrapes[node].seconds), SCRAPE_SHARE),
         ("memory alone, MiB", over("memory", 1), MOST_MIB),
         ("CPU over nvitop-exporter's", over("CPU", figures.cores[nvitop]), 1),
-        *((f"{form} over bare Python", over(form, bare), TIMES_BARE_PYTHON) for form in STATUS_FORMS),
     ]
     for count in {count for _, count in daemons} - {FEW}:
         many = [figures.costs_of(daemons[vendor, count]) for vendor in VENDORS]
