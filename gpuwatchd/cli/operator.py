@@ -15,9 +15,9 @@ from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.model.gpu_names import find_gpus
 from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Transaction, open_transaction
 from gpuwatchd.state.inventory import remembered_gpus
-from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.opening import open_store
+from gpuwatchd.state.transaction import Transaction, open_transaction
 
 
 def hold_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def hold_options(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def changing_state(configuration: Configuration) -> Iterator[Transaction]:
     """Open the stored state for one transaction, and raise if it could not be saved."""
-    with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
+    with contextlib.closing(open_store(configuration)) as store:
         with open_transaction(store, boot_id(str(configuration.sysroot))) as transaction:
             yield transaction
         store.raise_if_unsaved()

@@ -42,6 +42,10 @@ class Configuration(Struct, frozen=True, kw_only=True):
     environments: tuple[Environment, ...]
     # The names of `environments`, plus those in the file that the command line did not select.
     environment_names: frozenset[str]
+    # Those that --python names for one command only. The daemon's own are not among them.
+    ad_hoc_environments: frozenset[str] = frozenset()
+    # Whether --timeout gives this one command a shorter deadline than the file does.
+    has_short_deadline: bool = False
 
     @property
     def quick_probes(self) -> tuple[str, ...]:
@@ -107,7 +111,15 @@ def load_configuration(overrides: Overrides) -> Configuration:
             each if each.user or each.name in ad_hoc else replace(each, user=user) for each in environments
         )
     names = frozenset((*(each.name for each in environments), *(each.name for each in stored.environment)))
-    return Configuration(file=file, settings=settings, environments=environments, environment_names=names)
+    is_one_off = overrides.command != "run"
+    return Configuration(
+        file=file,
+        settings=settings,
+        environments=environments,
+        environment_names=names,
+        ad_hoc_environments=frozenset(map(_program, overrides.python) if is_one_off else ()),
+        has_short_deadline=is_one_off and settings.probes.timeout < stored.probes.timeout,
+    )
 
 
 def _absolute(path: str, folder: Path = Path()) -> str:

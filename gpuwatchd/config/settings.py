@@ -104,6 +104,13 @@ class LogSettings(Section, frozen=True, kw_only=True):
     quiet_period: Duration = Duration(86400)
 
 
+class PolicySettings(Section, frozen=True, kw_only=True):
+    """The [policy] table: what follows from a verdict."""
+
+    # The same critical hardware fault this often in 30 days holds until an operator clears it.
+    repeat_limit: Annotated[int, Meta(ge=1, le=1000)] = 2
+
+
 class UpgradeSettings(Section, frozen=True, kw_only=True):
     """The [upgrade] table: how snapshots and baselines are measured and compared."""
 
@@ -156,6 +163,7 @@ class Settings(Section, frozen=True, kw_only=True):
     probes: ProbeSettings = ProbeSettings()
     telemetry: TelemetrySettings = TelemetrySettings()
     thresholds: Thresholds = Thresholds()
+    policy: PolicySettings = PolicySettings()
     isolate: IsolateSettings = IsolateSettings()
     upgrade: UpgradeSettings = UpgradeSettings()
     logs: LogSettings = LogSettings()

@@ -30,6 +30,7 @@ from gpuwatchd.process.heap import share_one_heap
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.disk import require_state_folder
 from gpuwatchd.state.storage.locks import daemon_lock
+from gpuwatchd.state.storage.opening import apply_history_limits, open_store
 from gpuwatchd.state.storage.status_socket import status_listener
 
 logger = logging.getLogger(__name__)
@@ -129,7 +130,7 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
             )
         resources.callback(lock.release)
         listener = resources.enter_context(listening_socket(address)) if address else None
-        store = resources.enter_context(contextlib.closing(Store(folder, configuration.settings.history)))
+        store = resources.enter_context(contextlib.closing(open_store(configuration)))
         status_socket = resources.enter_context(status_listener(folder))
         daemon = _Daemon(prepared, store, notifier, log)
         try:
@@ -214,7 +215,7 @@ class _Daemon:
         await asyncio.to_thread(self._service.stop)
         await asyncio.to_thread(self._publisher.configure, settings.serving)
         self._publisher.reload_error = None
-        self._store.history = settings.history
+        await asyncio.to_thread(apply_history_limits, self._store, prepared.configuration)
         self._service = await asyncio.to_thread(
             Service, prepared.configuration, self._store, prepared.classifier, self._publisher
         )

@@ -14,10 +14,10 @@ from gpuwatchd.model.host import HostSample
 from gpuwatchd.probing.driver_access import DriverAccess
 from gpuwatchd.probing.leases import Leases
 from gpuwatchd.state.conditions.storms import close_storms
-from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.inventory import remembered_gpus, take_inventory
 from gpuwatchd.state.pauses import expire_pauses
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.transaction import open_transaction
 
 _STALE_AFTER_INTERVALS = 3
 _STALE_MARGIN_SECONDS = 15

@@ -10,9 +10,9 @@ from gpuwatchd.host.job_logs import JobLogs, Positions
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.conditions.storms import note_occurrences
-from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.transaction import open_transaction
 
 
 class JobWatch:

@@ -18,9 +18,9 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import condition_key
 from gpuwatchd.state.conditions.storms import note_occurrences
-from gpuwatchd.state.conditions.transaction import Transaction, open_transaction
 from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.transaction import Transaction, open_transaction
 
 # The backlog found at start-up is read whole, since the first verdict depends on it.
 _BACKLOG_BATCH_RECORDS = 20_000

@@ -14,14 +14,14 @@ from gpuwatchd.model.gpu_names import find_gpus, find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.status import Status
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.opening import open_store
 
 
 @contextlib.contextmanager
 def observed_engine(configuration: Configuration) -> Iterator[Engine]:
     classifier = check_configuration(configuration)
     with (
-        contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
+        contextlib.closing(open_store(configuration)) as store,
         contextlib.closing(Engine(configuration, store, classifier)) as engine,
     ):
         engine.host.observe()

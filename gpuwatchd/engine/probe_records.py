@@ -12,8 +12,8 @@ from gpuwatchd.model.records import Condition, KnownEnvironment, ProbeRecord, co
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, probe_outcome
 from gpuwatchd.probing.installation import versions_of
 from gpuwatchd.probing.rotation import carried_results, waiting_times
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.cursors import read_cursor, write_cursor
+from gpuwatchd.state.transaction import Transaction
 from gpuwatchd.worker.cases import LAYERS_PROBE, QUICK_PROBES
 
 # Flaky failures, which no fresh worker repeats, count once this many of the latest runs had one.

@@ -10,9 +10,9 @@ from gpuwatchd.diagnosis.telemetry import Trend, judge_telemetry
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Condition
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.cursors import TREND, read_cursor, write_cursor
 from gpuwatchd.state.pauses import maintenance_pause
+from gpuwatchd.state.transaction import Transaction
 
 # The kernel reports a fault before the readings show it, so an early good reading proves nothing.
 _KERNEL_FAULT_MINIMUM_SECONDS = 300

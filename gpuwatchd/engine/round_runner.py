@@ -18,8 +18,8 @@ from gpuwatchd.model.results import ALL_CASES, ProbeRun, Result
 from gpuwatchd.probing.leases import Leases
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.runner import skipped_probe_run
-from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.transaction import open_transaction
 
 
 class RoundRunner:

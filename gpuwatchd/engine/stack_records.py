@@ -19,10 +19,10 @@ from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
 from gpuwatchd.stack import stack_checks
-from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.pauses import maintenance_pause
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import inspection_lock
+from gpuwatchd.state.transaction import open_transaction
 
 
 class Inspector:

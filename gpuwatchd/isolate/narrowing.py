@@ -15,7 +15,7 @@ from gpuwatchd.isolate.starting_point import context_of, probe_failures
 from gpuwatchd.isolate.trials import Budget, Trials
 from gpuwatchd.model.records import Condition
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.state.conditions.transaction import open_transaction
+from gpuwatchd.state.transaction import open_transaction
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from gpuwatchd.isolate.starting_point import is_same_failure
 from gpuwatchd.isolate.trials import Hang
 from gpuwatchd.model.records import Condition, condition_key
 from gpuwatchd.model.results import MULTI_GPU, STARTUP
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 
 _OF_THE_ENVIRONMENT = ("follows_environment", "follows_every_gpu", "follows_kernel")
 

@@ -34,6 +34,8 @@ class Condition(Finding, frozen=True, kw_only=True):
     repeat: bool = False
     # The reason of the silence that matches it. Never stored, because it follows the configuration.
     silenced: str | None = None
+    # In a status only: every source that reports this fault, `source` first.
+    sources: tuple[Source, ...] = ()
 
     @property
     def key(self) -> str:
@@ -72,6 +74,16 @@ class ProbeRecord(Struct, frozen=True, kw_only=True):
 
 def probe_key(gpu: str, environment: str, probe: str) -> str:
     return f"{gpu}|{environment}|{probe}"
+
+
+class Fault(Struct, frozen=True, kw_only=True):
+    """One occurrence of a critical hardware fault of a card."""
+
+    cause: str
+    summary: str
+    since: Timestamp
+    # When the card was reset, came back or was cleared. None until then.
+    ended: Timestamp | None = None
 
 
 class KnownGpu(Struct, frozen=True, kw_only=True):
@@ -198,6 +210,7 @@ class Event(Struct, frozen=True, kw_only=True):
     time: float
     kind: EventKind
     gpu: str | None = None
+    environment: str | None = None
     cause: str | None = None
     source: Source | None = None
     finding: Finding | None = None

@@ -8,7 +8,7 @@ from gpuwatchd.model.activity import GpuProcess
 from gpuwatchd.model.baselines import BaselineStatus, ComparisonStatus
 from gpuwatchd.model.findings import Health
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.records import Condition, Hold
+from gpuwatchd.model.records import Condition, Fault, Hold
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.telemetry import Readings
 
@@ -30,6 +30,8 @@ class GpuStatus(Gpu, frozen=True, kw_only=True):
     identity_confirmed: bool | None = None
     readings: Readings | None = None
     processes: tuple[GpuProcess, ...] | None = None
+    # A card's critical hardware faults of the last 30 days, oldest first. A partition has none of its own.
+    recent_faults: tuple[Fault, ...] = ()
 
 
 class EnvironmentStatus(Struct, frozen=True, kw_only=True):

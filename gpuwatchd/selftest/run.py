@@ -23,7 +23,7 @@ from gpuwatchd.probing.leases import Lease
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.selftest.provocations import PROVOCATIONS, Detection, Provocation, judge_detection
-from gpuwatchd.state.conditions.transaction import open_transaction
+from gpuwatchd.state.transaction import open_transaction
 
 # The hang is certain, so there is no need to wait out a real deadline.
 _HANG_DEADLINE = Duration(3)

@@ -1,20 +1,16 @@
 """Pauses: named requests to stay off one GPU or the whole host, stored as `Hold` records."""
 
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from gpuwatchd.host.jobs import process_start, slurm_job_exists
-from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Event, Hold
 from gpuwatchd.model.state import State
-from gpuwatchd.state.conditions.transaction import Transaction
-from gpuwatchd.state.storage.locks import driver_lock, every_gpu_lock, gpu_lock, inspection_lock
+from gpuwatchd.state.transaction import Transaction
 
 # A prolog pauses before its job has any process.
 _JOB_START_SECONDS = 60
-_RETRY_SECONDS = 0.02
 
 
 def pause_of(holds: Iterable[Hold], gpu: Gpu) -> Hold | None:
@@ -58,29 +54,3 @@ def _job_lives(hold: Hold, now: float, sysroot: Path) -> bool:
     if hold.pid is not None:
         return process_start(hold.pid) == hold.pid_started
     return now - hold.since < _JOB_START_SECONDS or slurm_job_exists(sysroot, hold.slurm_job or "")
-
-
-def wait_until_released(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
-    """Wait until no worker is on `gpus` (None means all) and, with `driver`, until the drivers are closed.
-
-    The pause must be stored first, because whoever takes one of these locks checks for pauses afterwards.
-    """
-    deadline = time.monotonic() + timeout
-    locks = every_gpu_lock(folder) if gpus is None else [gpu_lock(folder, gpu) for gpu in gpus]
-    for lock in [*locks, inspection_lock(folder), *([driver_lock(folder)] if driver else [])]:
-        while True:
-            acquired = lock.try_acquire()
-            survivors = lock.survivors() if acquired else []
-            lock.release()
-            if acquired and not survivors:
-                break
-            if time.monotonic() > deadline:
-                who = (
-                    f"process {survivors[0].pid} is stuck in the driver"
-                    if survivors
-                    else "gpuwatchd has not let go"
-                )
-                raise UsageError(
-                    f"the pause is in place, but {who} after {timeout:g}s; do not unload the driver yet"
-                )
-            time.sleep(_RETRY_SECONDS)

@@ -24,7 +24,7 @@ from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storage.opening import open_store
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.recording import accept
 from gpuwatchd.upgrade.comparison import merge
@@ -61,7 +61,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise UsageError("--markdown and --html go with --show; leave them out")
         return _accept(arguments, configuration)
     with (
-        contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store,
+        contextlib.closing(open_store(configuration)) as store,
         store.reading() as state,
     ):
         baselines = _chosen(state, arguments)

@@ -16,8 +16,8 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu_names import canonical_name
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.state import State
-from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
+from gpuwatchd.state.storage.opening import open_store
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
     causes = known_causes(arguments.cause)
-    with contextlib.closing(Store(configuration.state_dir, configuration.settings.history)) as store:
+    with contextlib.closing(open_store(configuration)) as store:
         with store.reading() as state:
             gpus = [gpu for name in arguments.gpu for gpu in _gpu_ids(state, name)]
         events = store.events(

@@ -13,7 +13,8 @@ from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
 from gpuwatchd.state.inventory import remembered_gpus, take_inventory
-from gpuwatchd.state.pauses import start_pause, wait_until_released
+from gpuwatchd.state.pauses import start_pause
+from gpuwatchd.state.storage.release import wait_until_released
 from gpuwatchd.state.storage.status_socket import fetch_status
 
 

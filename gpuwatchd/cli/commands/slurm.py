@@ -17,9 +17,10 @@ from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import remembered_gpus
-from gpuwatchd.state.pauses import start_pause, wait_until_released
+from gpuwatchd.state.pauses import start_pause
+from gpuwatchd.state.storage.release import wait_until_released
+from gpuwatchd.state.transaction import Transaction
 
 _BY = "slurm"
 # Enough for a worker that has to be killed.

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from gpuwatchd.model.records import Condition, Event
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import forget_gpu
+from gpuwatchd.state.transaction import Transaction
 
 
 def clear_conditions(

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.model.records import Storm
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.cursors import STORMS, read_cursor, write_cursor
+from gpuwatchd.state.transaction import Transaction
 
 _WINDOW_SECONDS = 60
 

@@ -22,7 +22,7 @@ from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.model.snapshot import Run, Snapshot
 from gpuwatchd.probing.installation import installation_stamp
 from gpuwatchd.probing.plan import RoundPlan
-from gpuwatchd.state.conditions.transaction import open_transaction
+from gpuwatchd.state.transaction import open_transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.recording import BaselineRecorder, Measurement, SeenStack, note_change
 from gpuwatchd.upgrade.pairing import narrowed

@@ -17,7 +17,7 @@ from gpuwatchd.model.records import Condition, Event, EventKind
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.snapshot import Run, Snapshot, Stack
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.slowdowns import (
     IDENTICAL_GPUS,

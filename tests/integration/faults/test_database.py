@@ -13,10 +13,10 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event, Hold
-from gpuwatchd.state.conditions.transaction import open_transaction
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
 from gpuwatchd.state.storage.salvage import DAMAGE_CAUSE
+from gpuwatchd.state.transaction import open_transaction
 from tests.support.faults import DOUBLE_BIT_ERROR, USERS_FAULT, kernel_failures
 from tests.support.lab import causes, eventually, healths
 

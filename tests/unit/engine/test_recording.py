@@ -15,9 +15,9 @@ from gpuwatchd.model.records import Hold
 from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Readings
 from gpuwatchd.state.conditions.storms import close_storms, note_occurrences
-from gpuwatchd.state.conditions.transaction import Transaction
 from gpuwatchd.state.inventory import take_inventory
 from gpuwatchd.state.pauses import expire_pauses
+from gpuwatchd.state.transaction import Transaction
 from tests.support.doubles.sysfs import Sysroot
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"

@@ -11,7 +11,7 @@ from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Link, Readings, Route
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 from tests.support.scripted_trials import A, B, C, gpu
 
 INTERVAL = 600

@@ -18,7 +18,7 @@ from gpuwatchd.model.results import Mismatch
 from gpuwatchd.probing.messages import Finished
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import Death, WorkerRun
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 
 KEY = "cross_entropy/vocab16-fp32"
 SOFTWARE = Software(executable="python", python="3.12.3", torch="2.6.0", vendor="amd")

@@ -8,7 +8,7 @@ from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.state import State
 from gpuwatchd.state.conditions.clearing import clear_conditions
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
 HANG = finding("gpu_hang", gpu=A)

@@ -6,7 +6,7 @@ from gpuwatchd.config.settings import UpgradeSettings
 from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.state import State
-from gpuwatchd.state.conditions.transaction import Transaction
+from gpuwatchd.state.transaction import Transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.recording import BaselineRecorder, Measurement, SeenStack, note_change
 from tests.support.upgrade import GPU, card, found, result, run, slowed, snapshot, timing
