@@ -15,6 +15,7 @@ from gpuwatchd.model.records import ProbeRecord, probe_key
 from gpuwatchd.model.results import MULTI_GPU, ProbeRun
 from gpuwatchd.probing.peers import lacks_its_peers, peer_groups
 from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.state.inventory import full_level_needed_since
 from gpuwatchd.upgrade.baselines.keeper import BaselineKeeper
 
 
@@ -120,18 +121,23 @@ class FullLevel:
                 for record in records
                 if passed([each for each in records if each.environment == record.environment])
             }
-            stored = report.state.probes
+            stored, needed_since = report.state.probes, full_level_needed_since(report.state, gpu)
             probes = tuple(
                 probe
                 for probe in self._probes
                 if any(
-                    self._is_due(stored.get(probe_key(gpu.id, name, probe)), latest)
+                    self._is_due(stored.get(probe_key(gpu.id, name, probe)), latest, needed_since)
                     for name, latest in quick.items()
                 )
             )
         return _Due(frozenset(quick), probes)
 
-    def _is_due(self, record: ProbeRecord | None, quick: ProbeRecord) -> bool:
+    def _is_due(self, record: ProbeRecord | None, quick: ProbeRecord, needed_since: float | None) -> bool:
+        """`needed_since` is set while a hardware fault waits for the full level, which no schedule delays."""
+        if needed_since is not None and (
+            record is None or record.boot_id != quick.boot_id or record.finished <= needed_since
+        ):
+            return True
         if record is None:
             first_stack = self._first_stacks.setdefault((quick.gpu, quick.environment), quick.stack)
             return first_stack != quick.stack or self._scheduler.is_due(Work.FIRST_FULL_RUN)

@@ -4,18 +4,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gpuwatchd.diagnosis.causes import finding
+from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.findings import Blame, Finding, Severity
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.records import Condition
+from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 
 _CARD_ADVICE = (
     "Suspect this card: keep jobs off it, confirm with `gpuwatchd isolate`, and run its vendor's diagnostics."
 )
 _ENVIRONMENT_ADVICE = (
-    "The host's driver answers, so look at how this environment reaches it: a container's GPU flags and "
-    "toolkit, and any libcuda or compatibility package of its own that hides the host's. If every "
-    "environment fails alike, it is the driver after all."
+    "The host's own readings show no such fault, so look at how this environment reaches the driver: a "
+    "container's GPU flags and toolkit, and any libcuda or compatibility package of its own that hides the "
+    "host's. If a second environment fails alike, it is the host after all:"
 )
 
 
@@ -51,10 +52,14 @@ class RoundContext:
     """The other evidence for judging a probe run: the round's runs and the existing conditions."""
 
     round_probe_runs: Sequence[ProbeRun]
-    # The names of all configured environments, whether they took part or not.
+    # The environments that must have had their say before a card or a driver is blamed.
     environments: Collection[str]
-    # The conditions that earlier probes raised, on any GPU.
+    # All conditions so far, on any GPU.
     conditions: Sequence[Condition]
+    # This GPU's stored probe records, for the environments that the round left out.
+    stored: Sequence[ProbeRecord] = ()
+    # The environments that were named for one command only.
+    ad_hoc: Collection[str] = ()
 
 
 class RoundControls:
@@ -67,7 +72,8 @@ class RoundControls:
         alike = [
             each
             for each in around.conditions
-            if (each.environment, each.cause, each.subject) == (environment, cause, subject)
+            if (each.source, each.environment, each.cause, each.subject)
+            == ("probe", environment, cause, subject)
         ]
         # All GPUs share one run of multi_gpu, so they cannot be controls for each other.
         alone = results[0].probe != MULTI_GPU
@@ -85,8 +91,24 @@ class RoundControls:
         self.cards_failing = sorted({*failed_before, *(o.gpu.id for o in cards if _failed(o, results))})
         self.environments_passing = [o.environment.name for o in here if _passed(o, results)]
         self.earlier = next((each for each in alike if each.gpu == gpu.id), None)
-        failing = {o.environment.name for o in here if any(result.counts for result in o.results)}
-        self.every_environment_fails = set(around.environments) <= {environment, *failing}
+        heard = {environment, *(o.environment.name for o in here if _answers(o, results))}
+        self.unheard = sorted(set(around.environments) - heard)
+        # A stored pass is older than this failure, so it may spare a card but never lift an earlier blame.
+        if self.earlier is None or (self.earlier.blame != "hardware" and self.earlier.severity != "critical"):
+            stored = {
+                o.environment for o in around.stored if o.environment not in heard and _passed(o, results)
+            }
+            self.environments_passing += sorted(stored.difference(self.environments_passing))
+        self.independent_failing = [
+            o.environment.name
+            for o in here
+            if _are_independent(o.environment, probe_run.environment, around.ad_hoc)
+            if any(result.counts and result.cause == cause for result in o.results)
+        ]
+        self.host_agrees = any(
+            each.source not in ("probe", "stack") and (each.gpu, each.cause) == (gpu.pci_address, cause)
+            for each in around.conditions
+        )
         # What was blamed on the stack last time says nothing against this card.
         again = self.earlier is not None and self.earlier.blame != "stack"
         self.repeated = again or len(results) > 1 or any(result.repeated for result in results)
@@ -97,7 +119,7 @@ class RoundControls:
             identical_gpu_passes=bool(self.identical_passing),
             other_environment_passes=bool(self.environments_passing),
             fails_elsewhere=bool(self.cards_failing),
-            earlier_doubt=self.earlier is not None and self.earlier.blame == "stack",
+            earlier_doubt=bool(self.unheard) or (self.earlier is not None and self.earlier.blame == "stack"),
             confirmed=self.repeated,
         ).blame
 
@@ -106,6 +128,7 @@ class RoundControls:
             ("identical GPUs pass the same cases", self.identical_passing),
             ("other GPUs fail alike in this environment", self.cards_failing),
             ("this GPU passes them in", self.environments_passing),
+            ("this GPU fails alike in", self.independent_failing),
         )
         return [f"{words}: {', '.join(names)}" for words, names in lists if names]
 
@@ -126,31 +149,54 @@ def sharpen(found: Finding, probe_run: ProbeRun, controls: RoundControls) -> Fin
             advice = advice if cause == "gpu_hang" else _CARD_ADVICE
         elif probe_run.gpu.vendor == "cpu":
             blame = "undetermined"
-    elif severity == "critical" and blame == "driver" and _may_be_the_environment(cause, probe_run, controls):
-        blame, severity, advice = "stack", "warning", _ENVIRONMENT_ADVICE
-        summary = f"This environment cannot use the driver. Its error reads as: {summary}"
+    elif severity == "critical" and not _is_confirmed(found, probe_run, controls):
+        severity = "warning"
+        if controls.blame == "hardware":
+            blame, advice = "hardware", _CARD_ADVICE
+        elif not controls.host_agrees:
+            blame, advice = "stack", f"{_ENVIRONMENT_ADVICE} {advice}"
+            summary = f"This environment cannot use the driver. Its error reads as: {summary}"
     if cause == "wrong_result" and blame == "hardware":
         cause, severity, advice = "silent_corruption", "critical", ""
     evidence = (*found.evidence, *controls.evidence())
     return finding(cause, summary=summary, evidence=evidence, advice=advice, blame=blame, severity=severity)
 
 
-def _may_be_the_environment(cause: str, probe_run: ProbeRun, controls: RoundControls) -> bool:
-    """Whether what reads like a driver's fault may be one bad image, which must not drain the machine."""
-    # A GPU is only probed while the host reaches its driver.
-    contradicted = cause == "driver_not_loaded" and probe_run.gpu.vendor != "cpu"
-    if contradicted or controls.environments_passing or probe_run.environment.kind == "command":
-        return True
-    # A round that was cut short must neither start a drain nor end one.
+def _is_confirmed(found: Finding, probe_run: ProbeRun, controls: RoundControls) -> bool:
+    """Whether an error that reads like a fault of the hardware or driver may drain the machine.
+
+    One bad image must not, so a second environment has to fail in the same way.
+    """
     established = controls.earlier is not None and controls.earlier.severity == "critical"
-    return not (controls.every_environment_fails or established)
+    if established and found.blame == "hardware":
+        return True
+    # A GPU is only probed while the host reaches its driver.
+    contradicted = found.cause == "driver_not_loaded" and probe_run.gpu.vendor != "cpu"
+    if contradicted or controls.environments_passing or probe_run.environment.kind == "command":
+        return False
+    # A round that was narrowed or cut short must neither start a drain nor end one.
+    return established if controls.unheard else bool(controls.independent_failing)
 
 
 def _same_card(gpu_id: str, gpu: Gpu) -> bool:
     return gpu_id.startswith(gpu.pci_address)
 
 
-def _passed(probe_run: ProbeRun, failures: Sequence[Result]) -> bool:
+def _are_independent(one: Environment, other: Environment, ad_hoc: Collection[str]) -> bool:
+    """Whether two environments can confirm each other. Anyone can name an ad-hoc one, or one twice."""
+    differ = (one.argv, one.variables) != (other.argv, other.variables)
+    return differ and one.name not in ad_hoc and other.name not in ad_hoc
+
+
+def _answers(probe_run: ProbeRun, failures: Sequence[Result]) -> bool:
+    """Whether a run took the failing probe to its end, even if only to show that it cannot run it."""
+    probe = failures[0].probe
+    return probe in probe_run.probes and (
+        probe not in probe_run.unfinished or any(result.counts for result in probe_run.results)
+    )
+
+
+def _passed(probe_run: ProbeRun | ProbeRecord, failures: Sequence[Result]) -> bool:
     passed = {result.key for result in probe_run.results if result.outcome == "pass"}
     return all(bool(passed) if failure.case == STARTUP else failure.key in passed for failure in failures)
 

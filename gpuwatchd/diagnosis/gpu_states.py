@@ -6,8 +6,6 @@ from gpuwatchd.model.gpu import Gpu, GpuState
 from gpuwatchd.model.host import HostSample
 
 _BOOT_GRACE_SECONDS = 300
-# A driver call can stall for most of a minute and then return.
-_HUNG_FOR_GOOD_SECONDS = 120
 
 WORKING: tuple[GpuState, ...] = ("ready", "suspended", "partitioned")
 _CAUSES: dict[GpuState, str] = {
@@ -30,13 +28,13 @@ def may_be_too_early(found: Finding) -> bool:
     return found.blame == "driver" or found.cause == "no_visible_device"
 
 
-def state_finding(gpu: Gpu, sample: HostSample, hung_seconds: float) -> Finding | None:
+def state_finding(gpu: Gpu, sample: HostSample, *, hung_for_good: bool) -> Finding | None:
     cause = _CAUSES.get(gpu.state)
     # A card that has left the bus is not waiting for a driver.
     gone = all(gpu.id != present.id for present in sample.gpus)
     if cause is None or (just_booted(sample) and not (gone and gpu.on_bus)):
         return None
-    stuck = gpu.state == "hung" and hung_seconds >= _HUNG_FOR_GOOD_SECONDS
+    stuck = gpu.state == "hung" and hung_for_good
     advice = finding(cause).advice
     if gone:
         advice += f" If it was removed on purpose, retire it: gpuwatchd clear --gpu {gpu.id}"

@@ -29,7 +29,7 @@ def stack_fingerprint(
     gpu: Gpu, kernel: str | None, environment: Environment, software: Software | None
 ) -> str:
     """A hash of the stack. When it changes, earlier passes stop being evidence about what users get."""
-    versions = software and (software.python, software.torch, software.runtime, software.transformers)
+    versions = software and software.versions
     parts = (kernel, gpu.driver, gpu.vbios, environment.argv, sorted(environment.variables.items()), versions)
     return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:16]
 
@@ -41,6 +41,8 @@ def missing_probe_evidence(
     present = [record for record in records if record and record.stack]
     if len(present) < len(records):
         return "not probed yet"
+    if any(record.boot_id == "" for record in present):
+        return "not probed since a reboot, a fault or a new driver load"
     if any(record.boot_id != boot_id for record in present):
         return "not probed since boot"
     if any(record.stack != stack for record in present):

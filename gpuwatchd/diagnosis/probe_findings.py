@@ -117,7 +117,8 @@ def _clearing(found: Finding, suspends: bool, reproduced: bool) -> tuple[str, ..
         # A repeatable error that goes away with a new stack was the stack's fault. An error seen only once
         # proves nothing by going away, so only an operator clears it.
         return ("operator", "stack_change") if reproduced or found.blame == "stack" else ("operator",)
-    return ("reset_then_probe",) if found.cause == "ecc_uncorrectable" else ("probe",)
+    is_memory_error = (found.cause, found.blame) == ("ecc_uncorrectable", "hardware")
+    return ("reset_then_probe",) if is_memory_error else ("probe",)
 
 
 def _unrepeated(probe_run: ProbeRun, results: list[Result], often: bool) -> ProbeFinding:

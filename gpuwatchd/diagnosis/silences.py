@@ -51,6 +51,11 @@ def apply_silences(silences: Iterable[Silence], condition: Condition, gpu: Gpu |
     return replace(condition, severity="notice", silenced=printable(matches[0].reason))
 
 
+def is_silenced(silences: Iterable[Silence], cause: str, gpu: Gpu) -> bool:
+    """Whether a silence covers every condition of this cause on this GPU."""
+    return any(each.cause == cause and not each.case and _covers(each, gpu, None) for each in silences)
+
+
 def _covers(silence: Silence, gpu: Gpu | None, environment: str | None) -> bool:
     on_gpu = silence.gpu is None or (gpu is not None and answers_to(gpu, silence.gpu))
     return on_gpu and silence.environment in (None, environment)

@@ -7,16 +7,16 @@ from collections.abc import Sequence
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.logs import Classifier, KernelFinding
 from gpuwatchd.engine.kernel_watch import KernelWatch
-from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.host.machine import boot_id
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.probing.driver_access import DriverAccess
 from gpuwatchd.probing.leases import Leases
-from gpuwatchd.state.conditions.storms import close_storms
-from gpuwatchd.state.inventory import remembered_gpus, take_inventory
-from gpuwatchd.state.pauses import expire_pauses
+from gpuwatchd.state.conditions.evidence import Sampled
+from gpuwatchd.state.inventory import expected_gpus, remembered_gpus
+from gpuwatchd.state.resuming import expire_pauses, pauses_without_job
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storms import close_storms
 from gpuwatchd.state.transaction import open_transaction
 
 _STALE_AFTER_INTERVALS = 3
@@ -43,7 +43,7 @@ class HostWatcher:
         self._store = store
         self._driver = driver
         self._leases = leases
-        self._kernel = KernelWatch(configuration.sysroot, store, classifier)
+        self._kernel = KernelWatch(configuration, store, classifier)
         self._observing = threading.Lock()
         self._sampled = 0.0
         # When the latest sample that also took the Xid events began.
@@ -79,8 +79,11 @@ class HostWatcher:
                 return
             began = time.monotonic()
             this_boot = boot_id(str(sysroot))
+            with self._store.reading() as state:
+                holds = list(state.holds.values())
+            without_job = pauses_without_job(holds, sysroot)
             with open_transaction(self._store, this_boot) as transaction:
-                expire_pauses(transaction, sysroot)
+                expire_pauses(transaction, without_job)
                 close_storms(transaction)
             sample = self._driver.sample()
             # Closing cut the sample short, so it says nothing about the host.
@@ -90,8 +93,8 @@ class HostWatcher:
                 if sample is None:
                     self.gpus = remembered_gpus(transaction.state) or self.gpus
                 else:
-                    self.gpus = take_inventory(transaction.state, sample, settings.exclude)
-                    record_sample(transaction, self.gpus, sample, settings)
+                    transaction.apply(Sampled(sample, settings))
+                    self.gpus = expected_gpus(transaction.state, sample)
                 self.sample, self._sampled = sample, time.monotonic()
             self.overdue.update(gpu.id for gpu in self.gpus if gpu.state not in ("ready", "suspended"))
             self.read_kernel_log()

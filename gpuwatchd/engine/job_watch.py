@@ -9,9 +9,9 @@ from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.host.job_logs import JobLogs, Positions
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.storms import note_occurrences
 from gpuwatchd.state.cursors import read_cursor, write_cursor
 from gpuwatchd.state.storage.database import Store
+from gpuwatchd.state.storms import note_occurrences
 from gpuwatchd.state.transaction import open_transaction
 
 

@@ -1,6 +1,7 @@
 """A round outside the daemon, as `check` and `explain --probe` run it."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,7 @@ from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.health import worst
 from gpuwatchd.engine.assembly import Engine
 from gpuwatchd.engine.preflight import check_configuration, no_torch_error
+from gpuwatchd.engine.short_deadline import unproven_timeouts
 from gpuwatchd.model.gpu_names import find_gpus, find_managed_gpus
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.status import Status
@@ -36,16 +38,24 @@ def check_once(engine: Engine, gpu_names: Sequence[str], plan: RoundPlan) -> Sta
     if plan.probes and not plan.stop.is_set():
         # The verdict needs a fresh reading, and one taken after the load shows more.
         engine.host.observe()
+    results = tuple(result for probe_run in probe_runs for result in probe_run.results)
+    timeouts = (
+        [each for run in probe_runs for each in unproven_timeouts(run)]
+        if engine.configuration.has_short_deadline
+        else []
+    )
     # multi_gpu waits for every GPU, and one busy neighbour must not make the others unknown.
     with engine.rounds.report(
         [probe for probe in plan.probes if probe != MULTI_GPU] or plan.probes
     ) as report:
-        status = report.status(time.time(), [engine.store.error] if engine.store.error else [])
+        status = dataclasses.replace(report, timeouts=timeouts).status(
+            time.time(), [engine.store.error] if engine.store.error else []
+        )
     if gpu_names:
         status = _narrowed(
             status, {gpu.id for gpu in chosen} | {gpu.pci_address for gpu in chosen}, gpu_names
         )
-    return replace(status, results=tuple(result for probe_run in probe_runs for result in probe_run.results))
+    return replace(status, results=results)
 
 
 def require_evidence_of_torch(engine: Engine, status: Status) -> None:

@@ -146,10 +146,8 @@ class Prober:
             for gpu in gpus:
                 suspended |= self.plan.backed_off(state, gpu.id, environment.name, time.time())
                 for condition in state.conditions.values():
-                    if condition.suspends and (condition.gpu, condition.environment) == (
-                        gpu.id,
-                        environment.name,
-                    ):
+                    here = condition.gpu in (gpu.id, gpu.parent) and condition.environment == environment.name
+                    if condition.suspends and here:
                         suspended |= dict.fromkeys(condition.cases, _SUSPENDED)
         return suspended
 

@@ -138,18 +138,33 @@ class RoundRunner:
         ).probe(gpus)
         # Failures wait for the end of the round, because whom to blame depends on how the others fared.
         self._record(
-            list(filter(_awaits_controls, probe_runs)), probe_runs, sample.boot_id, sample.kernel_release
+            list(filter(_awaits_controls, probe_runs)),
+            probe_runs,
+            sample.boot_id,
+            sample.kernel_release,
+            unattended=plan.unattended,
         )
         order = [gpu.id for gpu in gpus]
         return sorted(probe_runs, key=lambda probe_run: order.index(probe_run.gpu.id))
 
     def _record(
-        self, probe_runs: list[ProbeRun], whole_round: list[ProbeRun], boot: str | None, kernel: str | None
+        self,
+        probe_runs: list[ProbeRun],
+        whole_round: list[ProbeRun],
+        boot: str | None,
+        kernel: str | None,
+        *,
+        unattended: bool = False,
     ) -> None:
         with open_transaction(self._store, boot) as transaction:
             for probe_run in probe_runs:
                 record_probe_run(
-                    transaction, probe_run, whole_round, self._configuration.environment_names, kernel
+                    transaction,
+                    probe_run,
+                    whole_round,
+                    self._configuration,
+                    kernel=kernel,
+                    unattended=unattended,
                 )
                 if self._is_quick(probe_run.unfinished):
                     skips = [result for result in probe_run.results if result.case == ALL_CASES]

@@ -19,6 +19,7 @@ from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import WorkerRun, run_worker
 from gpuwatchd.stack import stack_checks
+from gpuwatchd.state.conditions.evidence import StackChecked
 from gpuwatchd.state.pauses import maintenance_pause
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.locks import inspection_lock
@@ -45,9 +46,9 @@ class Inspector:
         self.options = stack_checks.inspection_options(self._host, sample)
 
     def check_host(self) -> None:
+        findings = stack_checks.host_findings(self._host, self._sample)
         with open_transaction(self._store, self._sample.boot_id) as transaction:
-            findings = stack_checks.host_findings(self._host, self._sample)
-            transaction.settle("stack", findings, lambda condition: condition.environment is None)
+            transaction.apply(StackChecked(None, findings))
 
     def check_environment(self, environment: Environment, plan: RoundPlan) -> bool:
         """Inspect it in a worker of its own. Return False if it has no torch."""
@@ -61,10 +62,7 @@ class Inspector:
             return True
         failure = AttemptReader(CPU, environment, 0, self._classifier).failed_start(run, STARTUP).diagnosis
         assert failure is not None
-        severity = "warning" if failure.severity == "critical" else failure.severity
-        self._settle(
-            environment, run.software, [replace(failure, environment=environment.name, severity=severity)]
-        )
+        self._settle(environment, run.software, [replace(failure, environment=environment.name)])
         return run.has_torch
 
     def record(self, environment: Environment, software: Software, inspection: dict[str, Any]) -> None:
@@ -111,4 +109,4 @@ class Inspector:
         with open_transaction(self._store, self._sample.boot_id) as transaction:
             if software:
                 transaction.state.environments[name] = KnownEnvironment(name=name, software=software)
-            transaction.settle("stack", findings, lambda condition: condition.environment == name)
+            transaction.apply(StackChecked(name, findings, name in self._configuration.ad_hoc_environments))

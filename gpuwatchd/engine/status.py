@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 
 from gpuwatchd import __version__
 from gpuwatchd.config.loader import Configuration
+from gpuwatchd.diagnosis.duplicates import merge_sources
 from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
 from gpuwatchd.diagnosis.health import (
     health_of,
@@ -20,8 +21,9 @@ from gpuwatchd.diagnosis.health import (
     worst,
 )
 from gpuwatchd.diagnosis.probe_findings import OUTPUT
-from gpuwatchd.diagnosis.silences import apply_silences
+from gpuwatchd.diagnosis.silences import apply_silences, is_silenced
 from gpuwatchd.engine.case_list import every_probe
+from gpuwatchd.engine.short_deadline import suspected_hangs
 from gpuwatchd.model.baselines import baseline_key
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.findings import SEVERITIES
@@ -32,6 +34,7 @@ from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.state import State
 from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, Status
 from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.state.inventory import recent_faults
 from gpuwatchd.state.pauses import describe_pause, maintenance_pause, pause_of
 from gpuwatchd.worker.cases import LAYERS_PROBE
 
@@ -49,14 +52,16 @@ class HealthReport:
     probes: Sequence[str]
     # By GPU: the results that say why its latest round was skipped.
     skips: Mapping[str, Sequence[Result]]
+    # This command's own timeouts under a deadline that it shortened. They are never stored.
+    timeouts: Sequence[Result] = ()
 
     def status(self, now: float, notes: Sequence[str] = ()) -> Status:
         managed = [gpu for gpu in self.gpus if gpu.state != "unmanaged"]
-        findings = self._conditions(managed)
+        findings = self._conditions(managed, now)
         by_place = defaultdict(list)
         for found in findings:
             by_place[found.gpu].append(found)
-        gpus = [self._gpu_status(gpu, by_place) for gpu in managed]
+        gpus = [self._gpu_status(gpu, by_place, now) for gpu in managed]
         stored = [result for record in self.records() for result in record.results]
         skipped = [result for gpu in managed for result in self.skips.get(gpu.id, ())]
         keys = (
@@ -73,7 +78,7 @@ class HealthReport:
             gpus=tuple(gpus),
             unmanaged=tuple(gpu for gpu in self.gpus if gpu.state == "unmanaged"),
             environments=tuple(map(self._environment_status, self.configuration.environments)),
-            findings=tuple(findings),
+            findings=tuple(merge_sources(findings)),
             holds=tuple(self.state.holds.values()),
             silences=tuple(
                 SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
@@ -141,6 +146,17 @@ class HealthReport:
                 return gap
         return None
 
+    def _missing_proof(self, gpu: Gpu) -> str | None:
+        """`missing_evidence`, and what else stands between a passing quick round and a verdict of healthy."""
+        if any(result.gpu == gpu.id for result in self.timeouts):
+            return f"a case did not finish within --timeout {self.configuration.settings.probes.timeout}"
+        card = self.state.gpus.get(gpu.pci_address)
+        cause = card.unproven_cause if card and self.sample and gpu.state in WORKING else None
+        if card and cause and not is_silenced(self.configuration.settings.silence, cause, card.gpu):
+            has_full = self.configuration.settings.probes.full
+            return f"after {cause} it must pass `gpuwatchd check{' --level full' * has_full}`"
+        return self.missing_evidence(gpu)
+
     @cached_property
     def _partitions(self) -> defaultdict[str | None, list[Gpu]]:
         """The partitions, by their card's id."""
@@ -152,12 +168,19 @@ class HealthReport:
     def _records(self, gpu: Gpu, environment: Environment, probes: Sequence[str]) -> list[ProbeRecord | None]:
         return [self.state.probes.get(probe_key(gpu.id, environment.name, probe)) for probe in probes]
 
-    def _conditions(self, managed: Sequence[Gpu]) -> list[Condition]:
+    def _conditions(self, managed: Sequence[Gpu], now: float) -> list[Condition]:
         by_id = {gpu.id: gpu for gpu in managed}
         places = {None, *by_id, *(gpu.parent for gpu in managed)}
+        # A card that does not answer lists no partitions, and their hardware's faults are still its own.
+        stored = (
+            replace(each, gpu=self.state.card_of(each.gpu))
+            if each.gpu not in places and each.blame == "hardware"
+            else each
+            for each in self.state.conditions.values()
+        )
         shown = [
             apply_silences(self.configuration.settings.silence, condition, by_id.get(condition.gpu or ""))
-            for condition in self.state.conditions.values()
+            for condition in (*stored, *suspected_hangs(self.timeouts, self.configuration, now))
             if condition.gpu in places and self._is_watched(condition, by_id.get(condition.gpu or ""))
         ]
         return sorted(shown, key=lambda each: (-SEVERITIES.index(each.severity), each.key))
@@ -165,20 +188,26 @@ class HealthReport:
     def _is_watched(self, condition: Condition, gpu: Gpu | None) -> bool:
         """False for one that nothing could clear any more, because what raised it is no longer configured."""
         # A card that corrupts numbers does so in every environment, whichever one showed it.
-        if condition.blame == "hardware" and "probe" not in condition.cleared_by:
+        if condition.is_hardware_fault or (
+            condition.blame == "hardware" and "probe" not in condition.cleared_by
+        ):
             return True
         if condition.cause == "kernel_log_unreadable":
             return self.configuration.settings.logs.kernel
         if condition.source == "probe":
             subjects = (*every_probe(self.configuration), STARTUP, OUTPUT)
-            if condition.subject.partition("/")[0] not in subjects or (gpu and gpu.state == "partitioned"):
+            is_repartitioned = gpu and gpu.state == "partitioned" and condition.blame != "hardware"
+            if condition.subject.partition("/")[0] not in subjects or is_repartitioned:
                 return False
         return condition.environment in (None, *(each.name for each in self.configuration.environments))
 
-    def _gpu_status(self, gpu: Gpu, by_place: Mapping[str | None, Sequence[Condition]]) -> GpuStatus:
+    def _gpu_status(
+        self, gpu: Gpu, by_place: Mapping[str | None, Sequence[Condition]], now: float
+    ) -> GpuStatus:
         family = {None, gpu.id, gpu.parent, *(each.id for each in self._partitions[gpu.id])}
         findings = (found for place in family for found in by_place.get(place, ()))
-        missing = self.missing_evidence(gpu)
+        missing = self._missing_proof(gpu)
+        known = self.state.gpus.get(gpu.id)
         records = self.records([gpu], self.probes or self.configuration.quick_probes)
         passes = [record.last_passed for record in records if record.outcome != "skipped"]
         devices = [record.device for record in records if record.device]
@@ -194,6 +223,7 @@ class HealthReport:
             identity_confirmed=all(device.identity_confirmed for device in devices) if devices else None,
             readings=self.sample.readings.get(gpu.id) if self.sample else None,
             processes=self.sample.processes.get(gpu.id) if self.sample else None,
+            recent_faults=recent_faults(known, now) if known else (),
         )
 
     def _environment_status(self, environment: Environment) -> EnvironmentStatus:

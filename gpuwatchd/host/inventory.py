@@ -8,6 +8,8 @@ from gpuwatchd.host.pci import PciFunction
 from gpuwatchd.host.vendors import vendor_named
 from gpuwatchd.model.gpu import Gpu, GpuState
 
+EXCLUDED = "excluded by the configuration"
+
 
 def gpu_on_bus(function: PciFunction) -> Gpu:
     """What the bus alone can say. A vendor interface that lists the GPU knows better."""
@@ -38,7 +40,7 @@ def in_state(gpu: Gpu, state: GpuState, reason: str) -> Gpu:
 
 def is_excluded(gpu: Gpu, exclude: Collection[str]) -> bool:
     """`exclude` is in lower case."""
-    return any(name and name.lower() in exclude for name in (gpu.id, gpu.uuid))
+    return any(name and name.lower() in exclude for name in (gpu.id, gpu.uuid, gpu.card_id))
 
 
 def settle(gpus: Iterable[Gpu], known: Mapping[str, Gpu], exclude: Collection[str]) -> tuple[Gpu, ...]:
@@ -50,7 +52,7 @@ def settle(gpus: Iterable[Gpu], known: Mapping[str, Gpu], exclude: Collection[st
         if gpu.parent in settled and settled[gpu.parent].state == "unmanaged":
             continue
         if is_excluded(gpu, exclude):
-            gpu = in_state(gpu, "unmanaged", "excluded by the configuration")
+            gpu = in_state(gpu, "unmanaged", EXCLUDED)
         elif beside_discrete and _is_integrated(gpu):
             gpu = in_state(gpu, "unmanaged", "an integrated GPU beside a discrete card")
         settled[gpu.id] = gpu
@@ -75,11 +77,14 @@ def recall(gpu: Gpu, before: Gpu | None) -> Gpu:
         return gpu
     if has_generic_name(gpu):
         gpu = replace(gpu, name=before.name)
+    if gpu.uuid and gpu.uuid == before.uuid:
+        gpu = replace(gpu, card_id=gpu.card_id or before.card_id)
     if gpu.state in ("ready", "partitioned") or gpu.uuid not in (None, before.uuid):
         return gpu
     return replace(
         gpu,
         uuid=before.uuid,
+        card_id=gpu.card_id or before.card_id,
         arch=gpu.arch or before.arch,
         vbios=gpu.vbios or before.vbios,
         driver=gpu.driver or before.driver,

@@ -1,5 +1,6 @@
 """Following the kernel's log through /dev/kmsg."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -10,6 +11,8 @@ _READ_BYTES = 1 << 16
 _RECORD = re.compile(rb"(\d{1,4}),(\d{1,20}),(\d{1,20}),[^;]{0,200};(.*)", re.DOTALL)
 # Priorities from here on are those of user space, which can write here too but cannot claim to be the kernel.
 _FIRST_USER_PRIORITY = 8
+_BATCH_RECORDS = 20_000
+_BATCHES_TO_THE_END = 50
 
 
 class KernelRecord(NamedTuple):
@@ -66,3 +69,16 @@ class KernelLog:
             except BrokenPipeError:
                 # Records were overwritten. The next read goes on, and the gap in the sequence tells how many.
                 continue
+
+
+def last_sequence(sysroot: Path) -> int | None:
+    """The number of the kernel's newest record: -1 if it has none, and None if the log cannot be read."""
+    with contextlib.suppress(OSError), contextlib.closing(KernelLog(sysroot)) as log:
+        last = -1
+        # Bounded, since a storm may add records as fast as they are read.
+        for _ in range(_BATCHES_TO_THE_END):
+            records = log.read(_BATCH_RECORDS)
+            last = records[-1].sequence if records else last
+            if len(records) < _BATCH_RECORDS:
+                return last
+    return None

@@ -107,13 +107,15 @@ class HostMonitor:
         self._known = {gpu.id: gpu for gpu in gpus}
         managed = {gpu.id for gpu in gpus if gpu.state != "unmanaged"}
         files = [] if gpus else machine.gpu_device_files(self._sysroot)
-        taken = time.time()
+        taken, boot_id = time.time(), machine.boot_id(self._sysroot)
         return HostSample(
             taken=taken,
             gpus=gpus,
             gpu_signs=(*sampled.gpu_signs, *(f"{path} exists" for path in files)),
             lost_without_address=tuple(sampled.lost_without_address),
-            boot_id=machine.boot_id(self._sysroot),
+            maybe_lost=tuple(dict.fromkeys(sampled.maybe_lost)),
+            driver_bindings={each.address: f"{boot_id} {each.binding}" for each in bus.gpus if each.binding},
+            boot_id=boot_id,
             uptime_seconds=machine.uptime_seconds(self._sysroot),
             kernel_release=machine.kernel_release(self._sysroot),
             pci_paths={gpu.id: gpu.id for gpu in gpus if gpu.parent is None} | pci_paths(bus),

@@ -24,6 +24,8 @@ class PciFunction(Struct, frozen=True, kw_only=True):
     device_id: int | None = None
     revision: int | None = None
     driver: str | None = None
+    # The inode of the link to its driver. sysfs numbers its entries in turn, so each binding gets a new one.
+    binding: int | None = None
     # An SR-IOV function, or one that driver_override sets aside for a virtual machine.
     for_guests: bool = False
     suspended: bool = False
@@ -102,6 +104,7 @@ class BusScanner:
             device_id=device_id,
             revision=read_int(f"{path}/revision", 16),
             driver=label(driver),
+            binding=_inode(f"{path}/driver"),
             for_guests=driver is None and _is_for_guests(path),
             suspended=is_suspended(path),
         )
@@ -147,5 +150,12 @@ def _resolved(path: str) -> str:
 def _link_name(path: str) -> str | None:
     try:
         return os.path.basename(os.readlink(path))
+    except OSError:
+        return None
+
+
+def _inode(path: str) -> int | None:
+    try:
+        return os.lstat(path).st_ino
     except OSError:
         return None

@@ -33,6 +33,7 @@ class SamplerReport(Struct, kw_only=True):
     gpus: list[Gpu] = []
     gpu_signs: list[str] = []
     lost_without_address: list[str] = []
+    maybe_lost: list[str | None] = []
     cuda_version: str | None = None
     readings: dict[str, Readings] = {}
     processes: dict[str, tuple[GpuProcess, ...]] = {}

@@ -30,15 +30,14 @@ def isolate(engine: Engine, condition: Condition, trials: Trials, budget: Budget
     trials.run(budget)
     isolation = conclude(trials.evidence, stopped=trials.stopped, seconds=time.monotonic() - started)
     if trials.workers:
-        with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
+        configuration, sample = engine.configuration, engine.host.sample
+        with open_transaction(engine.store, boot_id(str(configuration.sysroot))) as transaction:
             if trials.hang:
                 record_hang(
-                    transaction,
-                    trials.hang,
-                    engine.host.sample.kernel_release if engine.host.sample else None,
+                    transaction, trials.hang, configuration, sample.kernel_release if sample else None
                 )
             if not trials.interrupted or isolation.blame in ("hardware", "stack"):
-                record_verdict(transaction, condition, isolation)
+                record_verdict(transaction, condition, isolation, configuration)
     return isolation
 
 

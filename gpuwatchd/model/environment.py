@@ -38,6 +38,11 @@ class Software(Struct, frozen=True, kw_only=True):
         return hash((self.executable, self.python, self.torch))
 
     @property
+    def versions(self) -> tuple[str | None, ...]:
+        """The main versions, which are all that tells one container image from the next."""
+        return self.python, self.torch, self.runtime, self.transformers
+
+    @property
     def runtime(self) -> str:
         if self.vendor == "cpu":
             return "cpu"

@@ -52,6 +52,14 @@ class Gpu(Struct, frozen=True, kw_only=True):
     render_node: str | None = None
     # AMD only: KFD's number for the GPU.
     kfd_id: int | None = None
+    # AMD only: the PCI device's own unique_id. From Linux 6.18, `uuid` changes with the partitioning.
+    card_id: str | None = None
+
+    def is_same_card(self, other: "Gpu") -> bool:
+        """Whether the two are known to be one physical card, in whichever slots."""
+        if self.card_id and other.card_id:
+            return self.card_id == other.card_id
+        return bool({self.uuid, self.card_id} & {other.uuid, other.card_id} - {None})
 
     def is_same_model(self, other: "Gpu") -> bool:
         """Whether the two are identical GPUs, which run the same kernels and so can be compared."""

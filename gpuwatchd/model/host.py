@@ -18,6 +18,10 @@ class HostSample(Struct, frozen=True, kw_only=True):
     gpu_signs: tuple[str, ...] = ()
     # What the driver said of each GPU that it has lost and that cannot be matched to an address.
     lost_without_address: tuple[str, ...] = ()
+    # The GPUs that count as lost only on an error that does not say so. None is for those without address.
+    maybe_lost: tuple[str | None, ...] = ()
+    # By card: a value that changes whenever a driver is bound to it anew.
+    driver_bindings: dict[str, str] = {}
     boot_id: str | None = None
     uptime_seconds: float | None = None
     kernel_release: str | None = None

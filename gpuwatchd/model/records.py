@@ -41,6 +41,11 @@ class Condition(Finding, frozen=True, kw_only=True):
     def key(self) -> str:
         return condition_key(self, self.source)
 
+    @property
+    def is_hardware_fault(self) -> bool:
+        """Whether it is critical and a card's own, so that the card needs the full level afterwards."""
+        return self.severity == "critical" and self.blame == "hardware" and self.gpu is not None
+
 
 def condition_key(finding: Finding, source: Source) -> str:
     return "|".join((finding.gpu or "", finding.environment or "", finding.cause, source, finding.subject))
@@ -55,6 +60,7 @@ class ProbeRecord(Struct, frozen=True, kw_only=True):
     outcome: Outcome
     finished: Timestamp
     last_passed: Timestamp | None = None
+    # Empty once the card has lost its driver or had a fault, after which this run is no evidence.
     boot_id: str | None = None
     stack: str
     device: OpenedDevice | None = None
@@ -90,8 +96,18 @@ class KnownGpu(Struct, frozen=True, kw_only=True):
     """A GPU that has been seen on this host, remembered so that its disappearance is noticed."""
 
     gpu: Gpu
-    # Another card took its slot. Its records are kept under its UUID in case it comes back.
+    # It is gone and no longer expected, and its records are kept in case it comes back: under its own name if
+    # another card took its slot.
     shelved: bool = False
+    # The rest is for a whole card only.
+    driver_binding: str | None = None
+    # Probes that began earlier say nothing about it.
+    evidence_since: Timestamp | None = None
+    faults: tuple[Fault, ...] = ()
+    # A fault of this cause has ended, and the full level has not passed since.
+    unproven_cause: str | None = None
+    # An operator cleared these faults, and no reading has yet shown whether they are over.
+    cleared_causes: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -167,6 +183,32 @@ class Storm(Struct, frozen=True):
     noted: Timestamp
     # The latest occurrence since then, with the count of all of them.
     unnoted: Finding | None = None
+    # What its history entries give as their reason.
+    reason: str | None = None
+
+
+class Streak(Struct, frozen=True):
+    """Successive samples of one boot that showed the same trouble on one GPU."""
+
+    boot_id: str | None
+    since: Timestamp
+    seen: Timestamp
+    samples: int
+
+
+class KernelPosition(Struct, kw_only=True):
+    """How far the kernel log has been read.
+
+    It is stored in the same transaction as what was read, so a crash neither loses nor repeats a record.
+    """
+
+    boot_id: str | None
+    sequence: int = -1
+    # False until the log has once been read to its end. Messages up to then go only into the history.
+    caught_up: bool = False
+    # By "gpu xid": events already counted through NVML, so that a reader of the log does not count them
+    # again.
+    from_nvml: dict[str, int] = {}
 
 
 class IsolationAttempts(Struct, kw_only=True):

@@ -1,6 +1,6 @@
 """The state of one machine: the only data in `model` that changes in place, inside a store's transaction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from gpuwatchd.model.records import (
     ProbeRecord,
     StoredCounter,
 )
+from gpuwatchd.model.results import ProbeRun
 
 
 @dataclass
@@ -25,9 +26,10 @@ class State:
 
     gpus: dict[str, KnownGpu] = field(default_factory=dict)
     environments: dict[str, KnownEnvironment] = field(default_factory=dict)
-    conditions: dict[str, Condition] = field(default_factory=dict)
+    # Only the state machine in `state.conditions` changes these two.
+    conditions: Mapping[str, Condition] = field(default_factory=dict)
     # The last condition of each kind to be cleared, by which a returning fault is recognised.
-    past_conditions: dict[str, Condition] = field(default_factory=dict)
+    past_conditions: Mapping[str, Condition] = field(default_factory=dict)
     probes: dict[str, ProbeRecord] = field(default_factory=dict)
     # Counters. This field and the next two are named after their database tables.
     tallies: dict[str, StoredCounter] = field(default_factory=dict)
@@ -45,18 +47,22 @@ class State:
             counter, value=self.tallies.get(counter.key, counter).value + amount
         )
 
-    def move_records(self, new_id: Callable[[str], str | None]) -> None:
-        """Move every GPU's conditions, probes and baselines to `new_id(old)`, or drop them for None."""
+    def copy(self) -> "State":
+        """A State with tables of its own. The records are shared, since none can change."""
+        return State(**{name: table.copy() for name, table in vars(self).items()})
 
-        def moved(conditions: dict[str, Condition]) -> dict[str, Condition]:
-            kept = [
-                replace(condition, gpu=condition.gpu and new_id(condition.gpu))
-                for condition in conditions.values()
-                if condition.gpu is None or new_id(condition.gpu)
-            ]
-            return {condition.key: condition for condition in kept}
+    def card_of(self, gpu: str | None) -> str | None:
+        """The id of the card that a GPU is, or is a partition of."""
+        known = self.gpus.get(gpu or "")
+        return known.gpu.pci_address if known else gpu
 
-        self.conditions, self.past_conditions = moved(self.conditions), moved(self.past_conditions)
+    def is_current(self, probe_run: ProbeRun) -> bool:
+        """False if the run began before its card lost its driver or got over a fault."""
+        card = self.gpus.get(probe_run.gpu.pci_address)
+        return card is None or card.evidence_since is None or probe_run.started >= card.evidence_since
+
+    def move_measurements(self, new_id: Callable[[str], str | None]) -> None:
+        """Move every GPU's probe records and baselines to `new_id(old)`, or drop them for None."""
         records = [
             replace(record, gpu=gpu, results=tuple(replace(result, gpu=gpu) for result in record.results))
             for record in self.probes.values()

@@ -23,6 +23,7 @@ from gpuwatchd.probing.leases import Lease
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.selftest.provocations import PROVOCATIONS, Detection, Provocation, judge_detection
+from gpuwatchd.state.conditions.evidence import AlertTestRequested
 from gpuwatchd.state.transaction import open_transaction
 
 # The hang is certain, so there is no need to wait out a real deadline.
@@ -61,7 +62,7 @@ def selftest(engine: Engine, gpus: Sequence[Gpu], plan: RoundPlan) -> list[Detec
 def raise_test_condition(engine: Engine, gpu: Gpu, duration: Duration) -> Condition:
     found = finding("selftest", gpu=gpu.id)
     with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
-        transaction.raise_condition(found, "selftest", expires_at=transaction.now + duration)
+        transaction.apply(AlertTestRequested(gpu.id, duration))
         condition = transaction.state.conditions[condition_key(found, "selftest")]
     engine.store.raise_if_unsaved()
     return condition

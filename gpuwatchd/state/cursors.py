@@ -5,12 +5,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from gpuwatchd.diagnosis.telemetry_trend import Trend
-from gpuwatchd.model.records import CrashStreak, Cursor, IsolationAttempts, Storm
+from gpuwatchd.model.records import CrashStreak, Cursor, IsolationAttempts, KernelPosition, Storm, Streak
 from gpuwatchd.model.state import State
 
 T = TypeVar("T")
 
 STORMS, ISOLATION_ATTEMPTS, CRASH_STREAKS, TREND = "storms", "isolation attempts", "crashing cases", "trend"
+STREAKS, KERNEL = "streaks", "kernel"
 # The types of the cursors that contain a Timestamp or a Deadline, so that any process can shift them after a
 # clock step.
 TIMED_TYPES: dict[str, Any] = {
@@ -18,6 +19,7 @@ TIMED_TYPES: dict[str, Any] = {
     ISOLATION_ATTEMPTS: dict[str, IsolationAttempts],
     CRASH_STREAKS: dict[str, CrashStreak],
     TREND: Trend,
+    STREAKS: dict[str, Streak],
 }
 
 
@@ -31,3 +33,11 @@ def read_cursor(state: State, reader: str, kind: type[T]) -> T | None:
 
 def write_cursor(state: State, reader: str, position: object) -> None:
     state.bookmarks[reader] = Cursor(reader=reader, position=msgspec.json.encode(position).decode())
+
+
+def kernel_position(state: State, boot_id: str | None) -> KernelPosition:
+    stored = read_cursor(state, KERNEL, KernelPosition)
+    if stored and stored.boot_id == boot_id:
+        return stored
+    # If gpuwatchd ran here in an earlier boot, every message of this boot is new and not merely history.
+    return KernelPosition(boot_id=boot_id, caught_up=stored is not None)

@@ -8,7 +8,7 @@ from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.loader import load_configuration
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.conditions.clearing import clear_conditions
+from gpuwatchd.state.conditions.evidence import OperatorCleared
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -25,19 +25,30 @@ def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     causes = known_causes(arguments.cause)
     reason = printable(arguments.reason or "", 500) or "no reason given"
+    by = operator_name()
     with changing_state(configuration) as transaction:
-        gpus = {gpu.id for gpu in known_gpus(transaction.state, arguments.gpu)}
-        cleared, retired = clear_conditions(transaction, gpus, causes, by=operator_name(), reason=reason)
+        state, before = transaction.state, transaction.state.copy()
+        gpus = [gpu.id for gpu in known_gpus(state, arguments.gpu)]
+        transaction.apply(OperatorCleared(gpus=gpus, causes=causes, by=by, reason=reason))
+    cleared = [each for key, each in before.conditions.items() if key not in state.conditions]
+    retired = [gpu for gpu in gpus if gpu in state.gpus and state.gpus[gpu].shelved]
+    waived = [
+        key
+        for key, known in before.gpus.items()
+        if known.unproven_cause and not state.gpus[key].unproven_cause
+    ]
     if arguments.json:
         print_json(cleared=cleared, retired=retired)
         return OK
     for condition in cleared:
         print(f"Cleared {condition.cause} on {condition.gpu or 'the host'}.")
+    for gpu in waived:
+        print(f"{gpu} no longer waits for the full level.")
     for gpu in retired:
         print(f"Retired {gpu}: it is no longer expected on this machine.")
     print(
         "Whatever still holds will be raised again."
-        if cleared
+        if cleared or waived
         else f"Nothing matched in {configuration.state_dir}."
     )
     return OK

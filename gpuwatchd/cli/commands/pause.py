@@ -9,10 +9,12 @@ from gpuwatchd.cli.output import OK, print_json
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, load_configuration
 from gpuwatchd.host.jobs import process_start
+from gpuwatchd.host.kmsg import last_sequence
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.inventory import remembered_gpus, take_inventory
+from gpuwatchd.state.conditions.evidence import GpusListed, MaintenanceBegan
+from gpuwatchd.state.inventory import remembered_gpus
 from gpuwatchd.state.pauses import start_pause
 from gpuwatchd.state.storage.release import wait_until_released
 from gpuwatchd.state.storage.status_socket import fetch_status
@@ -37,12 +39,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
-    name = hold_name(arguments)
+    name, by = hold_name(arguments), operator_name()
     pid_started = arguments.pid and process_start(arguments.pid)
     if arguments.pid and pid_started is None:
         raise UsageError(f"there is no process {arguments.pid}; pass the PID of a running job")
     if arguments.gpu:
         _learn_gpus(configuration)
+    log_end = None if arguments.job or arguments.pid else last_sequence(configuration.sysroot)
     with changing_state(configuration) as transaction:
         gpus = [gpu.id for gpu in known_gpus(transaction.state, arguments.gpu)] if arguments.gpu else None
         places: list[str | None] = [*gpus] if gpus else [None]
@@ -50,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
             Hold(
                 name=name,
                 gpu=gpu,
-                by=operator_name(),
+                by=by,
                 reason=arguments.reason and printable(arguments.reason, 200),
                 since=transaction.now,
                 until=arguments.duration and transaction.now + arguments.duration,
@@ -62,6 +65,8 @@ def execute(arguments: argparse.Namespace) -> int:
             for gpu in places
         ]
         for hold in holds:
+            if not hold.for_job:
+                transaction.apply(MaintenanceBegan(hold, log_end))
             start_pause(transaction.state, hold)
     places_named = ", ".join(gpus or ["the host"])
     maintenance = gpus is None and not holds[0].for_job
@@ -102,4 +107,4 @@ def _learn_gpus(configuration: Configuration) -> None:
     ) as monitor:
         sample = monitor.sample()
     with changing_state(configuration) as transaction:
-        take_inventory(transaction.state, sample, settings.exclude)
+        transaction.apply(GpusListed(sample, settings))

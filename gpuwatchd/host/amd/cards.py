@@ -70,8 +70,15 @@ def list_cards(sysroot: str, bus: Bus, topology: Topology) -> list[Card]:
 
 def without_shared_uuids(gpus: list[Gpu]) -> list[Gpu]:
     """Records follow the UUID, so one that two GPUs give identifies neither."""
-    counts = Counter(gpu.uuid for gpu in gpus)
-    return [replace(gpu, uuid=None) if gpu.uuid and counts[gpu.uuid] > 1 else gpu for gpu in gpus]
+    uuids, card_ids = Counter(gpu.uuid for gpu in gpus), Counter(gpu.card_id for gpu in gpus)
+    return [
+        replace(
+            gpu,
+            uuid=gpu.uuid if uuids[gpu.uuid] == 1 else None,
+            card_id=gpu.card_id if card_ids[gpu.card_id] == 1 else None,
+        )
+        for gpu in gpus
+    ]
 
 
 def format_uuid(unique_id: int | None) -> str | None:

@@ -150,11 +150,13 @@ class AmdSource(Source):
     def _read_card(self, card: Card) -> tuple[Gpu, Readings | None]:
         assert card.function is not None
         gpu, device = card.gpu, card.function.path
+        card_id = format_uuid(read_int(f"{device}/unique_id", 16))
         gpu = replace(
             gpu,
             name=read_label(f"{device}/product_name") or gpu.name,
             vbios=read_label(f"{device}/vbios_version"),
-            uuid=gpu.uuid or format_uuid(read_int(f"{device}/unique_id", 16)),
+            uuid=gpu.uuid or card_id,
+            card_id=card_id,
         )
         # Asked again here because reading a sensor wakes the card.
         if card.function.suspended or is_suspended(device):

@@ -47,6 +47,8 @@ class CardReader:
             elif error:
                 errors.append(f"{gpu.id if gpu else f'NVML GPU {report.index}'}: {error}")
                 state = failures.state_of_card(error, nvml_works=nvml_works)
+                if state == "lost" and failures.code_of(error) == library.UNKNOWN:
+                    sampled.maybe_lost.append(gpu.id if gpu else None)
                 if gpu is None:
                     sampled.gpu_signs.append(errors[-1])
                     sampled.lost_without_address += errors[-1:] if state == "lost" else []

@@ -98,6 +98,7 @@ def _absorb(sampled: SamplerReport, part: SamplerReport) -> None:
     sampled.processes |= part.processes
     sampled.collectors += part.collectors
     sampled.lost_without_address += part.lost_without_address
+    sampled.maybe_lost += part.maybe_lost
     sampled.xid_events += part.xid_events
     sampled.cuda_version = sampled.cuda_version or part.cuda_version
     sampled.outdated |= part.outdated

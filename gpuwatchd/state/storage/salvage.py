@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec.structs import asdict
 
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.model.records import Condition, Event
+from gpuwatchd.model.records import Event
 from gpuwatchd.model.state import State
+from gpuwatchd.state.conditions.evidence import DatabaseRebuilt
+from gpuwatchd.state.conditions.machine import advance
 from gpuwatchd.state.storage.backup import generation
 from gpuwatchd.state.storage.cache import follows_a_log
 from gpuwatchd.state.storage.connection import (
@@ -144,7 +145,7 @@ def _fill(new: sqlite3.Connection, path: Path, reason: str, fallback: Tables | N
         _fill_gaps(tables, wreck.incomplete, fallback)
     state = State(**tables)  # type: ignore[arg-type]
     forgotten = fallback is None and not wreck.incomplete.isdisjoint(("conditions", "holds", "gpus"))
-    _report(state, path, reason, wreck.incomplete, forgotten=forgotten)
+    state = _report(state, path, reason, wreck.incomplete, forgotten=forgotten)
     for table in RECORD_TABLES:
         write_records(new, table, getattr(state, table))
     append_events(new, state.new_events)
@@ -162,7 +163,7 @@ def _fill_gaps(tables: Tables, incomplete: set[str], fallback: Tables) -> None:
         tables[table] = fallback[table] | tables[table]
 
 
-def _report(state: State, path: Path, reason: str, incomplete: set[str], *, forgotten: bool) -> None:
+def _report(state: State, path: Path, reason: str, incomplete: set[str], *, forgotten: bool) -> State:
     evidence = [f"{path}: {reason}"]
     if incomplete:
         evidence.append(f"tables that could not be read in full: {', '.join(sorted(incomplete))}")
@@ -177,20 +178,7 @@ def _report(state: State, path: Path, reason: str, incomplete: set[str], *, forg
         advice=f"{first}Look for disk errors in `journalctl -k`. What was there is kept as "
         f"{path}.damaged-*, for you to delete. To end this: gpuwatchd clear --cause {DAMAGE_CAUSE}",
     )
-    now = time.time()
-    condition = Condition(
-        **asdict(found),
-        source="inventory",
-        since=now,
-        last_seen=now,
-        cleared_by=("operator",),
-        expires_at=None if forgotten else now + _NOTICE_SECONDS,
-    )
-    state.conditions[condition.key] = condition
-    state.count("failures", gpu="", cause=found.cause, blame=found.blame, source="inventory")
-    state.new_events.append(
-        Event(time=now, kind="raised", cause=found.cause, source="inventory", finding=found)
-    )
+    return advance(state, DatabaseRebuilt(found, None if forgotten else _NOTICE_SECONDS), time.time(), None)
 
 
 def _free_name(path: Path) -> Path:

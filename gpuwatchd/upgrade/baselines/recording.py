@@ -13,10 +13,11 @@ from gpuwatchd.model.comparison import Comparison
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.gpu import Gpu
-from gpuwatchd.model.records import Condition, Event, EventKind
+from gpuwatchd.model.records import Event, EventKind
 from gpuwatchd.model.results import MULTI_GPU
 from gpuwatchd.model.snapshot import Run, Snapshot, Stack
 from gpuwatchd.model.text import printable
+from gpuwatchd.state.conditions.evidence import SlowdownEnded, SlowdownFound
 from gpuwatchd.state.transaction import Transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.slowdowns import (
@@ -110,8 +111,9 @@ def accept(transaction: Transaction, baseline: Baseline, *, by: str, reason: str
         slow_cases=(),
         accepted_lags=baseline.lagging_cases,
     )
-    for condition in _drops(transaction, baseline):
-        transaction.clear(condition, "the baseline was accepted", by)
+    transaction.apply(
+        SlowdownEnded(baseline.gpu, baseline.environment, None, "the baseline was accepted", by)
+    )
     _add_event(transaction, "accepted", baseline, reason, by)
     return True
 
@@ -263,13 +265,12 @@ class BaselineRecorder:
         return replace(baseline, lagging_cases=slowdown.cases, accepted_lags=accepted)
 
     def _raise(self, found: Finding) -> None:
-        if self.transaction.raise_condition(found, "baseline"):
-            self.transaction.count_failure(found, "baseline")
+        self.transaction.apply(SlowdownFound(found))
 
     def _clear(self, baseline: Baseline, reference: str) -> None:
-        for condition in _drops(self.transaction, baseline):
-            if condition.subject == reference:
-                self.transaction.clear(condition, "it has regained its speed")
+        self.transaction.apply(
+            SlowdownEnded(baseline.gpu, baseline.environment, reference, "it has regained its speed")
+        )
 
 
 def _proves_no_recovery(repeat: Comparison, regression: ComparisonStatus) -> bool:
@@ -298,11 +299,6 @@ def _first_baseline(new: Measurement) -> Baseline:
         stack=stack_digest(snapshot.environments[run.environment]),
         host_stack=host_digest(snapshot.stack),
     )
-
-
-def _drops(transaction: Transaction, baseline: Baseline) -> list[Condition]:
-    place = (baseline.gpu, baseline.environment)
-    return [each for each in transaction.conditions("baseline") if (each.gpu, each.environment) == place]
 
 
 def _short(value: str | None) -> str | None:

@@ -6,7 +6,7 @@ from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU
 from gpuwatchd.model.results import ProbeRun
 from gpuwatchd.probing.runner import skipped_probe_run
-from gpuwatchd.upgrade.taking import _Trial
+from gpuwatchd.upgrade.taking import _PendingRun
 from gpuwatchd.upgrade.timing import TimingSeries, rung_cases
 from tests.support.upgrade import result
 
@@ -18,7 +18,7 @@ def probe_run(*results, **fields):
 
 
 def test_a_wrong_result_before_an_interruption_is_not_forgiven_by_the_next_attempt():
-    trial = _Trial(0, LAB, ["attention"], {})
+    trial = _PendingRun(0, LAB, ["attention"], {})
     wrong = result(outcome="wrong_result")
     trial.note(probe_run(wrong, interruption="a job arrived", unfinished=frozenset(["attention"])))
     trial.note(skipped_probe_run(CPU, LAB, ["attention"], "busy"))
@@ -28,7 +28,7 @@ def test_a_wrong_result_before_an_interruption_is_not_forgiven_by_the_next_attem
 
 
 def test_a_later_probe_run_does_not_hide_why_an_earlier_one_was_refused():
-    trial = _Trial(0, LAB, ["attention", "site"], {})
+    trial = _PendingRun(0, LAB, ["attention", "site"], {})
     trial.note(skipped_probe_run(CPU, LAB, ["attention"], "busy"))
     trial.note(probe_run(result("site/model")))
     assert trial.run(CPU, None).not_measured == "busy"

@@ -1,22 +1,23 @@
 """What time, reboots and moved cards do to the state."""
 
 import pytest
+from gpuwatchd.state.conditions.evidence import KernelLogRead, Sampled
+from gpuwatchd.state.conditions.step import Step
+from gpuwatchd.state.storms import close_storms, note_occurrences
 from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.kernel_events import clearing_of
-from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.engine.status import HealthReport
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Readings
-from gpuwatchd.state.conditions.storms import close_storms, note_occurrences
-from gpuwatchd.state.inventory import take_inventory
-from gpuwatchd.state.pauses import expire_pauses
+from gpuwatchd.state.inventory import expected_gpus
+from gpuwatchd.state.resuming import expire_pauses, pauses_without_job
 from gpuwatchd.state.transaction import Transaction
 from tests.support.doubles.sysfs import Sysroot
 
@@ -29,8 +30,10 @@ def card(slot, uuid="GPU-1", **details):
 
 def look(state, *gpus, now=0, boot="boot"):
     sample = HostSample(taken=now, gpus=gpus, boot_id=boot)
-    listed = take_inventory(state, sample, ())
-    record_sample(Transaction(state, now, boot), listed, sample, Settings())
+    transaction = Transaction(state, now, boot)
+    transaction.apply(Sampled(sample, Settings()))
+    listed = expected_gpus(state, sample)
+    transaction.apply(KernelLogRead(lines=(), at_end=True, gpus=listed, uptime_seconds=None, settings=Settings()))
     shown = {gpu.id for gpu in listed}
     return {(each.gpu, each.cause): each.severity for each in state.conditions.values() if each.gpu in shown}
 
@@ -39,7 +42,7 @@ def with_condition(cause, source="probe", gpus=None, on=A, **details):
     state = State()
     look(state, *(gpus or [card(A)]))
     found = finding(cause, gpu=on)
-    Transaction(state, 0, "boot").raise_condition(found, source, cleared_by=clearing_of(found), **details)
+    Step(state, 0, "boot").raise_condition(found, source, cleared_by=clearing_of(found), **details)
     return state
 
 
@@ -95,8 +98,8 @@ def test_a_reset_that_never_ends_turns_critical():
 
 def test_a_driver_call_that_stays_stuck_turns_critical():
     state = State()
-    severities = [look(state, card(A, state="hung"), now=now)[A, "gpu_hang"] for now in (0, 100, 130)]
-    assert severities == ["warning", "warning", "critical"]
+    severities = [look(state, card(A, state="hung"), now=now)[A, "gpu_hang"] for now in (0, 15, 30, 100, 115, 130)]
+    assert severities == ["warning"] * 5 + ["critical"]
 
 
 def test_the_history_adds_up_to_a_storms_count():
@@ -122,7 +125,7 @@ def test_a_slurm_jobs_hold_ends_with_the_job(tmp_path):
         }
     )
     for now, left in ((30, ["1", "2", "22"]), (90, ["1", "22"])):
-        expire_pauses(Transaction(state, now, "boot"), tmp_path)
+        expire_pauses(Transaction(state, now, "boot"), pauses_without_job(list(state.holds.values()), tmp_path))
         assert [hold.name for hold in state.holds.values()] == left
 
 

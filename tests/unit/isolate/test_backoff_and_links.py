@@ -11,7 +11,7 @@ from gpuwatchd.model.records import ProbeRecord
 from gpuwatchd.model.results import Result
 from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Link, Readings, Route
-from gpuwatchd.state.transaction import Transaction
+from gpuwatchd.state.conditions.step import Step
 from tests.support.scripted_trials import A, B, C, gpu
 
 INTERVAL = 600
@@ -23,7 +23,7 @@ class Rounds:
     def __init__(self):
         self.state, self.now, self._crash = State(), 0, None
         found = finding("crashed", gpu=A.id, environment="lab", subject="attention")
-        Transaction(self.state, 0, None).raise_condition(found, "probe", cases=(CRASHING,))
+        Step(self.state, 0, None).raise_condition(found, "probe", cases=(CRASHING,))
 
     def backed_off(self, environment="lab"):
         return set(backed_off_cases(self.state, A.id, environment, self.now))

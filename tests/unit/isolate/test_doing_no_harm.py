@@ -18,7 +18,7 @@ from gpuwatchd.model.results import Mismatch
 from gpuwatchd.probing.messages import Finished
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.worker_run import Death, WorkerRun
-from gpuwatchd.state.transaction import Transaction
+from gpuwatchd.state.conditions.step import Step
 
 KEY = "cross_entropy/vocab16-fp32"
 SOFTWARE = Software(executable="python", python="3.12.3", torch="2.6.0", vendor="amd")
@@ -43,9 +43,9 @@ class Bench:
 
     def fail(self, cause, card):
         with self.engine.store.changing() as state:
-            transaction = Transaction(state, time.time() - 60, self.engine.host.sample.boot_id)
+            step = Step(state, time.time() - 60, self.engine.host.sample.boot_id)
             found = finding(cause, gpu=card.id, environment="lab", subject="cross_entropy")
-            transaction.raise_condition(found, "probe", cases=(KEY,))
+            step.raise_condition(found, "probe", cases=(KEY,))
 
     def forget(self):
         with self.engine.store.changing() as state:

@@ -39,7 +39,7 @@ def test_times_deep_in_a_trend_move():
 def test_the_released_forms_of_other_readers_times_move():
     def stored(at):
         return {
-            "storms": {"k": {"source": "kernel", "noted": at, "unnoted": None}},
+            "storms": {"k": {"source": "kernel", "noted": at, "unnoted": None, "reason": None}},
             "isolation attempts": {"k": {"unfinished": 1, "finished": 2, "not_before": at}},
             "crashing cases": {"k": {"rounds": 3, "cases": ["a/b"], "stack": "s", "seed": 4, "until": at}},
         }

@@ -4,10 +4,10 @@ import pytest
 
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.diagnosis.causes import finding
-from gpuwatchd.engine.readings import record_sample
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.state import State
-from gpuwatchd.state.conditions.clearing import clear_conditions
+from gpuwatchd.state.conditions.evidence import KernelLogRead, OperatorCleared, Sampled
+from gpuwatchd.state.conditions.step import Step
 from gpuwatchd.state.transaction import Transaction
 
 A, B = "0000:1a:00.0", "0000:1b:00.0"
@@ -21,14 +21,18 @@ class Timeline:
         self.state = State()
 
     def at(self, now, boot="first"):
-        return Transaction(self.state, now, boot)
+        return Step(self.state, now, boot)
+
+    def apply(self, now, evidence, boot="first"):
+        Transaction(self.state, now, boot).apply(evidence)
 
     def pass_time(self, now, boot="first"):
-        """Record a sample without GPUs, so that no reading decides anything."""
-        record_sample(self.at(now, boot), (), HostSample(taken=now, gpus=(), boot_id=boot), Settings())
+        """Record a sample without GPUs and an empty kernel log, so that no reading decides anything."""
+        self.apply(now, Sampled(HostSample(taken=now, gpus=(), boot_id=boot), Settings()), boot)
+        self.apply(now, KernelLogRead(lines=(), at_end=True, gpus=(), uptime_seconds=None, settings=Settings()), boot)
 
     def read(self, now, source, *findings, assessed=True):
-        self.at(now).settle(source, findings, lambda _: assessed)
+        self.at(now).follow_readings(source, findings, lambda _: assessed)
 
     @property
     def conditions(self):
@@ -248,7 +252,7 @@ def test_an_operator_clears_what_matches_and_is_named_in_the_history(timeline, g
     raised = {(A, "gpu_hang"), (A, "crashed"), (B, "gpu_hang"), (None, "disk_full")}
     for gpu, cause in raised:
         timeline.at(10).raise_condition(finding(cause, gpu=gpu), "probe")
-    clear_conditions(timeline.at(20), gpus, causes, by="ada", reason="reseated")
+    timeline.apply(20, OperatorCleared(gpus=gpus, causes=causes, by="ada", reason="reseated"))
     assert {(each.gpu, each.cause) for each in timeline.conditions} == left
     assert {
         (e.gpu, e.cause, e.time, e.by, e.reason) for e in timeline.state.new_events if e.kind == "cleared"

@@ -1,0 +1,34 @@
+"""What an operator's word does to the conditions."""
+
+from gpuwatchd.diagnosis.causes import finding
+from gpuwatchd.model.records import Event
+from gpuwatchd.state.conditions.cards import retire_card
+from gpuwatchd.state.conditions.evidence import AlertTestRequested, OperatorCleared
+from gpuwatchd.state.conditions.faults import waive_faults
+from gpuwatchd.state.conditions.step import Step
+
+
+def on_clear(step: Step, request: OperatorCleared) -> None:
+    gpus, causes = request.gpus, request.causes
+
+    def matches(gpu: str | None, cause: str) -> bool:
+        named = not gpus or gpu in gpus or step.state.card_of(gpu) in gpus
+        return named and (not causes or cause in causes)
+
+    cleared = [each for each in step.conditions() if matches(each.gpu, each.cause)]
+    for condition in cleared:
+        step.clear(condition, request.reason, request.by)
+    waive_faults(step, cleared, matches)
+    # Only by name: `--all` must not make a GPU that fell off the bus disappear for good.
+    for gpu in gpus:
+        known = step.state.gpus.get(gpu)
+        if known and known.gpu.state == "lost" and not known.shelved and matches(gpu, "gpu_lost"):
+            retire_card(step, gpu)
+            step.state.new_events.append(
+                Event(time=step.now, kind="retired", gpu=gpu, by=request.by, reason=request.reason)
+            )
+
+
+def on_alert_test(step: Step, request: AlertTestRequested) -> None:
+    found = finding("selftest", gpu=request.gpu)
+    step.raise_condition(found, "selftest", expires_at=step.now + request.seconds)
