@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import queue
 import signal
 import sys
 import threading
@@ -14,6 +15,9 @@ from gpuwatchd.probing.plan import RoundPlan
 # How long to wait for a GPU that the daemon is probing: longer than a healthy round takes.
 _GPU_WAIT_SECONDS = 300
 
+# Takes a GPU, an environment and a case.
+_OnCase = Callable[[str, str, str], None]
+
 
 @contextlib.contextmanager
 def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterator[RoundPlan]:
@@ -22,7 +26,7 @@ def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterato
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     handlers = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
     try:
-        with _progress() as on_case:
+        with _progress() as show, _in_background(show) as on_case:
             plan = RoundPlan(probes=tuple(probes), wait_seconds=_GPU_WAIT_SECONDS, stop=stop, on_case=on_case)
             yield plan if seed is None else dataclasses.replace(plan, seed=seed)
     finally:
@@ -33,7 +37,25 @@ def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterato
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str, str, str], None]]:
+def _in_background(show: _OnCase) -> Iterator[_OnCase]:
+    """A stopped terminal or a full pipe must not block the thread that gives way to jobs."""
+    cases: queue.SimpleQueue[tuple[str, str, str] | None] = queue.SimpleQueue()
+
+    def show_all() -> None:
+        while case := cases.get():
+            show(*case)
+
+    thread = threading.Thread(target=show_all, name="progress", daemon=True)
+    thread.start()
+    try:
+        yield lambda gpu, environment, case: cases.put((gpu, environment, case))
+    finally:
+        cases.put(None)
+        thread.join()
+
+
+@contextlib.contextmanager
+def _progress() -> Iterator[_OnCase]:
     if sys.stderr.isatty():
         from rich.console import Console
 
@@ -42,11 +64,11 @@ def _progress() -> Iterator[Callable[[str, str, str], None]]:
         return
     announced = set()
 
-    def advance_generation(gpu: str, environment: str, case: str) -> None:
+    def announce(gpu: str, environment: str, case: str) -> None:
         line = printable(f"{gpu} in {environment}: {case.partition('/')[0]}")
         if line not in announced:
             announced.add(line)
             with contextlib.suppress(OSError):
                 sys.stderr.write(f"probing {line}\n")
 
-    yield advance_generation
+    yield announce

@@ -9,19 +9,32 @@ from msgspec.structs import replace
 
 from gpuwatchd.config.address import NO_PORT, parse_address
 from gpuwatchd.config.durations import Duration
-from gpuwatchd.config.locations import default_config_file, default_state_dir, service_user
+from gpuwatchd.config.locations import SYSTEM_STATE, default_config_file, default_state_dir, service_user
 from gpuwatchd.config.serving import SERVING_PATHS, LogFormat
 from gpuwatchd.config.settings import EnvironmentSettings, Settings, SiteProbe
-from gpuwatchd.config.toml_file import read_toml
+from gpuwatchd.config.toml_file import convert_document, read_document
+from gpuwatchd.machines.folders import Purpose, StateFolder
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.worker.cases import QUICK_PROBES
+
+# The commands that do not sample the machine.
+_PURPOSES: dict[str | None, Purpose] = {
+    "status": "ask",
+    "events": "read",
+    "pause": "change",
+    "resume": "change",
+    "clear": "change",
+    "slurm": "change",
+}
 
 
 class Overrides(Struct, frozen=True, kw_only=True):
     """The command-line options that outrank the file."""
 
     command: str | None = None
+    # Set where the command's options, and not its name, say what it needs the state folder for.
+    purpose: Purpose | None = None
     config: str | None = None
     state_dir: str | None = None
     sysroot: str | None = None
@@ -39,6 +52,7 @@ class Configuration(Struct, frozen=True, kw_only=True):
 
     file: Path | None
     settings: Settings
+    state_folder: StateFolder
     environments: tuple[Environment, ...]
     # The names of `environments`, plus those in the file that the command line did not select.
     environment_names: frozenset[str]
@@ -46,6 +60,8 @@ class Configuration(Struct, frozen=True, kw_only=True):
     ad_hoc_environments: frozenset[str] = frozenset()
     # Whether --timeout gives this one command a shorter deadline than the file does.
     has_short_deadline: bool = False
+    # The keys that the file's [history] table has. Only these change the limits that are stored.
+    named_history_limits: frozenset[str] = frozenset()
 
     @property
     def quick_probes(self) -> tuple[str, ...]:
@@ -55,7 +71,8 @@ class Configuration(Struct, frozen=True, kw_only=True):
 
     @property
     def state_dir(self) -> Path:
-        return Path(self.settings.state_dir)
+        """This machine's state folder: `settings.state_dir` itself, or a sub-folder if that is another's."""
+        return self.state_folder.path
 
     @property
     def address(self) -> str | None:
@@ -73,7 +90,8 @@ class Configuration(Struct, frozen=True, kw_only=True):
 
 def load_configuration(overrides: Overrides) -> Configuration:
     file = Path(_absolute(overrides.config)) if overrides.config is not None else default_config_file()
-    stored = read_toml(file, Settings) if file else Settings()
+    document = read_document(file) if file else {}
+    stored = convert_document(document, file, Settings) if file else Settings()
     folder = file.parent if file else Path()
     serving_paths = {
         name: _first_path(None, getattr(stored.serving, name), folder) or "" for name in SERVING_PATHS
@@ -115,10 +133,18 @@ def load_configuration(overrides: Overrides) -> Configuration:
     return Configuration(
         file=file,
         settings=settings,
+        state_folder=StateFolder(
+            top=Path(settings.state_dir),
+            purpose=overrides.purpose or _PURPOSES.get(overrides.command, "observe"),
+            sysroot=settings.sysroot if overrides.sysroot or settings.sysroot != "/" else None,
+            is_default=not (overrides.state_dir or stored.state_dir.strip()),
+            is_system=Path(settings.state_dir) == SYSTEM_STATE,
+        ),
         environments=environments,
         environment_names=names,
         ad_hoc_environments=frozenset(map(_program, overrides.python) if is_one_off else ()),
         has_short_deadline=is_one_off and settings.probes.timeout < stored.probes.timeout,
+        named_history_limits=frozenset(document.get("history", ())),
     )
 
 

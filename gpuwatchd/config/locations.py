@@ -1,16 +1,15 @@
 """Where the configuration and the state are when nothing names them."""
 
-import contextlib
 import os
 import pwd
-import socket
-from collections.abc import Iterator
 from pathlib import Path
+
+from gpuwatchd.machines.daemon_socket import has_daemon
+from gpuwatchd.machines.folders import StateFolder
 
 SYSTEM_CONFIG = Path("/etc/gpuwatchd/config.toml")
 SYSTEM_STATE = Path("/var/lib/gpuwatchd")
 SYSTEM_UNIT = Path("/etc/systemd/system/gpuwatchd.service")
-STATUS_SOCKET = "status.sock"
 _PACKAGED_UNIT = Path("/usr/lib/systemd/system/gpuwatchd.service")
 
 
@@ -59,19 +58,6 @@ def service_user(state_dir: Path) -> str | None:
     return owner.pw_name if is_services else None
 
 
-@contextlib.contextmanager
-def status_socket_path(folder: Path) -> Iterator[str]:
-    """Yield a short path to the status socket, through a descriptor of `folder`.
-
-    A socket's path may have only 107 bytes, which a deep folder exceeds.
-    """
-    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-    try:
-        yield f"/proc/self/fd/{descriptor}/{STATUS_SOCKET}"
-    finally:
-        os.close(descriptor)
-
-
 def _xdg_folder(variable: str, default: str) -> Path:
     named = (os.environ.get(variable) or default).strip()
     return Path(os.path.abspath(os.path.expanduser(named))) / "gpuwatchd"
@@ -85,11 +71,4 @@ def _is_ours(path: Path) -> bool:
 
 
 def _has_daemon(folder: Path) -> bool:
-    try:
-        with socket.socket(socket.AF_UNIX) as client, status_socket_path(folder) as path:
-            client.setblocking(False)
-            client.connect(path)
-    except OSError as error:
-        # A frozen daemon's queue is full.
-        return isinstance(error, BlockingIOError)
-    return True
+    return has_daemon(StateFolder(top=folder, purpose="ask").path)

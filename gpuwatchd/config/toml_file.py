@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -23,13 +23,20 @@ T = TypeVar("T")
 
 
 def read_toml(path: Path, schema: type[T]) -> T:
+    return convert_document(read_document(path), path, schema)
+
+
+def read_document(path: Path) -> dict[str, Any]:
     text = _read_text(path)
     try:
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}; {syntax_fix(text, str(error))}") from None
     except (RecursionError, ValueError):
         raise UsageError(f"{path} has a value that is too long or too deeply nested; simplify it") from None
+
+
+def convert_document(document: dict[str, Any], path: Path, schema: type[T]) -> T:
     try:
         return msgspec.convert(document, schema, dec_hook=_decode_duration)
     except msgspec.ValidationError as error:

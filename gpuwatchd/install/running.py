@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuwatchd.machines.folders import StateFolder
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.state.storage.status_socket import fetch_status
 
@@ -15,7 +16,8 @@ class _Holds(msgspec.Struct):
 
 
 def is_paused(folder: Path) -> bool:
+    own = StateFolder(top=folder, purpose="ask").path
     try:
-        return bool(msgspec.json.decode(fetch_status(folder), type=_Holds).holds)
+        return bool(msgspec.json.decode(fetch_status(own), type=_Holds).holds)
     except (UsageError, msgspec.DecodeError):
         return False

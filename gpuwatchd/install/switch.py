@@ -12,6 +12,7 @@ from gpuwatchd.install.changes import Changes
 from gpuwatchd.install.database_copy import DatabaseCopy
 from gpuwatchd.install.layout import SERVICE, USER
 from gpuwatchd.install.system import attempt, journal_since, members_of, run, service_property, set_membership
+from gpuwatchd.machines.folders import StateFolder
 from gpuwatchd.model.errors import UsageError
 
 
@@ -28,7 +29,7 @@ def switch(changes: Changes, *, docker: bool, say: Callable[[str], None]) -> boo
     database = None
     try:
         attempt("systemctl", "stop", SERVICE)
-        database = DatabaseCopy(SYSTEM_STATE)
+        database = DatabaseCopy(StateFolder(top=SYSTEM_STATE, purpose="read").path)
         changes.apply()
         set_membership("docker", member=docker)
         run("systemctl", "daemon-reload")

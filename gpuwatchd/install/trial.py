@@ -33,7 +33,8 @@ def try_configuration(file: str) -> Report:
     try:
         service = load_configuration(Overrides(config=file))
         # Before a first install, the default is not yet the service's.
-        state_dir = SYSTEM_STATE if service.state_dir == default_state_dir() else service.state_dir
+        named = service.state_folder.top
+        state_dir = SYSTEM_STATE if named == default_state_dir() else named
         obstacles = (*_state_problems(state_dir), *map(why_unstartable, service.environments))
         if any(obstacles):
             return Report(problems=tuple(filter(None, obstacles)))

@@ -26,6 +26,10 @@ class DriverAccess:
         self._monitor = HostMonitor(configuration.sysroot, settings.telemetry, settings.exclude)
         self._lock = driver_lock(configuration.state_dir)
         self._mutex = threading.RLock()
+        # Guards the next two, and is never held across I/O.
+        self._polling = threading.Condition()
+        self._is_open = False
+        self._polls = 0
         # By GPU: since when it has had processes on it that do no work.
         self._held_idle_since: dict[str, float] = {}
 
@@ -36,20 +40,30 @@ class DriverAccess:
                 self.close()
                 return None
             self._monitor.note_survivors(self._lock.survivors())
+            self._is_open = True
             sample = self._monitor.sample()
             self._note_held_idle(sample)
             return sample
 
     def activity(self, gpu_id: str) -> Activity:
-        return self._monitor.activity(gpu_id) if self._lock.held and not self.paused() else Activity()
+        """Who uses the GPU now. It waits neither for the store nor for a sample."""
+        with self._polling:
+            if not self._is_open or maintenance_pause(self._store.last_known_pauses):
+                return Activity()
+            self._polls += 1
+        try:
+            return self._monitor.activity(gpu_id)
+        finally:
+            with self._polling:
+                self._polls -= 1
+                self._polling.notify_all()
 
     def held_idle_for(self, gpu_id: str) -> float:
         now = time.monotonic()
         return now - self._held_idle_since.get(gpu_id, now)
 
     def paused(self) -> bool:
-        with self._store.reading() as state:
-            return maintenance_pause(state.holds.values()) is not None
+        return maintenance_pause(self._store.pauses()) is not None
 
     def abort(self) -> None:
         """Cut short a sample that is waiting for a hung GPU."""
@@ -57,11 +71,21 @@ class DriverAccess:
 
     def close(self) -> None:
         with self._mutex:
+            self._end_polls()
             survivors = self._monitor.close()
             self._held_idle_since = {}
             if self._lock.held:
                 self._lock.note_survivors(survivors)
                 self._lock.release()
+
+    def _end_polls(self) -> None:
+        """A poll that is under way could otherwise start a new sampler after the lock has been released."""
+        with self._polling:
+            self._is_open = False
+        if self._polls:
+            self.abort()
+            with self._polling:
+                self._polling.wait_for(lambda: not self._polls)
 
     def _take_lock(self) -> bool:
         for _ in range(_LOCK_ATTEMPTS):

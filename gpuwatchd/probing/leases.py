@@ -9,8 +9,10 @@ from functools import partial
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.model.activity import Activity
 from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.records import Hold
 from gpuwatchd.probing import messages
 from gpuwatchd.probing.driver_access import DriverAccess
+from gpuwatchd.probing.pause_follower import following_pauses
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.preemption import JobDetector, Preemptor, jobs_on, reason_to_wait
 from gpuwatchd.process.survivors import Survivor
@@ -91,6 +93,8 @@ class Leases:
                 lease.locks.append(lock)
                 self._ours.add(gpu.id)
                 held.callback(self._ours.discard, gpu.id)
+            if not lease.refusal:
+                held.enter_context(following_pauses(self._store))
             yield lease
 
     def is_free(self, gpu: Gpu, *, beside_idle_processes: bool = False) -> bool:
@@ -117,7 +121,7 @@ class Leases:
             may_settle = activity.processes is not None and not jobs_on(activity) and not activity.exclusive
             if not may_settle or time.monotonic() > deadline or plan.stop.wait(_RETRY_SECONDS):
                 return reason
-        must_stop = partial(self._must_stop, gpu, plan)
+        must_stop = partial(self._must_stop_now, gpu, plan)
         if gpu.vendor == "cpu":
             lease.preemptors.append(Preemptor(plan.tag, must_stop))
         else:
@@ -132,7 +136,7 @@ class Leases:
         return Activity() if gpu.vendor == "cpu" else self._driver.activity(gpu.id)
 
     def _obstacle(self, gpu: Gpu, activity: Activity, beside_idle_processes: bool) -> str | None:
-        if reason := self._pause_reason(gpu):
+        if reason := _pause_reason(self._store.pauses(), gpu):
             return reason
         if gpu.vendor == "cpu":
             return None
@@ -146,12 +150,16 @@ class Leases:
         return reason_to_wait(activity, self._settings, held_idle=self._settings.when_held_idle and long_idle)
 
     def _must_stop(self, gpu: Gpu, plan: RoundPlan) -> str | None:
-        return STOPPING if plan.stop.is_set() else self._pause_reason(gpu)
+        return STOPPING if plan.stop.is_set() else _pause_reason(self._store.pauses(), gpu)
 
-    def _pause_reason(self, gpu: Gpu) -> str | None:
-        with self._store.reading() as state:
-            hold = pause_of(state.holds.values(), gpu)
-        return describe_pause(hold) if hold else None
+    def _must_stop_now(self, gpu: Gpu, plan: RoundPlan) -> str | None:
+        """`_must_stop` for a running worker. It never waits for the store, since a job may be arriving."""
+        return STOPPING if plan.stop.is_set() else _pause_reason(self._store.last_known_pauses, gpu)
+
+
+def _pause_reason(holds: Sequence[Hold], gpu: Gpu) -> str | None:
+    hold = pause_of(holds, gpu)
+    return describe_pause(hold) if hold else None
 
 
 def _stuck_worker(lock: Lock) -> str | None:

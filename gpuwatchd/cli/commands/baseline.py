@@ -1,10 +1,9 @@
 """`gpuwatchd baseline`: list, show or accept the comparisons that the daemon made by itself."""
 
 import argparse
-import contextlib
 import time
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gpuwatchd.cli.comparison_report import (
     EXIT_STATUS,
@@ -24,7 +23,7 @@ from gpuwatchd.model.comparison import Gap
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.state import State
 from gpuwatchd.model.text import printable
-from gpuwatchd.state.storage.opening import open_store
+from gpuwatchd.state.storage.read_only import read_state
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.recording import accept
 from gpuwatchd.upgrade.comparison import merge
@@ -54,17 +53,15 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    configuration = load_configuration(overrides_of(arguments))
+    configuration = load_configuration(
+        replace(overrides_of(arguments), purpose="change" if arguments.accept else "read")
+    )
     wants_report = arguments.markdown is not None or arguments.html is not None
     if arguments.accept:
         if wants_report:
             raise UsageError("--markdown and --html go with --show; leave them out")
         return _accept(arguments, configuration)
-    with (
-        contextlib.closing(open_store(configuration)) as store,
-        store.reading() as state,
-    ):
-        baselines = _chosen(state, arguments)
+    baselines = _chosen(read_state(configuration.state_dir), arguments)
     files = BaselineFiles(configuration.state_dir)
     if not (arguments.show or wants_report):
         return _list(baselines, files, configuration, as_json=arguments.json)

@@ -47,7 +47,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     # With AFTER the environments are the snapshots', and need not be configured here.
-    overrides = None if arguments.after is None else _without_environments(arguments)
+    overrides = None if arguments.after is None else replace(_without_environments(arguments), purpose="read")
     configuration = measuring_configuration(arguments, overrides)
     snapshot_store = SnapshotStore(configuration.state_dir)
     check_outputs(arguments, snapshot_store)

@@ -17,7 +17,7 @@ from gpuwatchd.model.gpu_names import canonical_name
 from gpuwatchd.model.records import Event
 from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.history import EventFilter
-from gpuwatchd.state.storage.opening import open_store
+from gpuwatchd.state.storage.read_only import read_events, read_state
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,18 +34,17 @@ def execute(arguments: argparse.Namespace) -> int:
     configuration = load_configuration(overrides_of(arguments))
     since, until = _moment(arguments.since, "--since"), _moment(arguments.until, "--until")
     causes = known_causes(arguments.cause)
-    with contextlib.closing(open_store(configuration)) as store:
-        with store.reading() as state:
-            gpus = [gpu for name in arguments.gpu for gpu in _gpu_ids(state, name)]
-        events = store.events(
-            EventFilter(since=since, until=until, gpus=gpus, causes=causes, limit=arguments.limit)
-        )
+    folder = configuration.state_dir
+    gpus = _gpu_ids(read_state(folder), arguments.gpu) if arguments.gpu else []
+    events = read_events(
+        folder, EventFilter(since=since, until=until, gpus=gpus, causes=causes, limit=arguments.limit)
+    )
     if arguments.json:
         print_json(events=events)
         return OK
     terminal = Terminal()
     cut = f" (the newest {arguments.limit}; see --limit)" if len(events) == arguments.limit else ""
-    terminal.line(f"{len(events) or 'No'} matching events in {configuration.state_dir}{cut}")
+    terminal.line(f"{len(events) or 'No'} matching events in {folder}{cut}")
     terminal.table(("TIME", "GPU", "EVENT", "CAUSE", "SOURCE", "DETAIL"), map(event_row, events))
     return OK
 
@@ -57,6 +56,8 @@ def event_row(event: Event) -> tuple[object, ...]:
     if found and event.kind != "cleared":
         details.append(f"{found.severity}, {found.blame}: {found.summary}")
         details += [f"{found.count} times"] if found.count > 1 and event.kind == "failure" else []
+    environment = event.environment or (found and found.environment)
+    details += [f"environment {environment}"] if environment else []
     details += ["back after a reboot"] if event.repeat else []
     details += [event.reason] if event.reason else []
     details += [f"by {event.by}"] if event.by and event.kind != "paused" else []
@@ -64,7 +65,11 @@ def event_row(event: Event) -> tuple[object, ...]:
     return moment, event.gpu or "host", event.kind, event.cause, event.source, "; ".join(details)
 
 
-def _gpu_ids(state: State, name: str) -> list[str]:
+def _gpu_ids(state: State, names: list[str]) -> list[str]:
+    return [gpu for name in names for gpu in _ids_named(state, name)]
+
+
+def _ids_named(state: State, name: str) -> list[str]:
     try:
         return [gpu.id for gpu in known_gpus(state, [name])]
     except UsageError:

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from gpuwatchd.cli.measuring import chosen_gpus, chosen_probes, measuring_configuration, measuring_options
-from gpuwatchd.cli.options import general_options
+from gpuwatchd.cli.options import general_options, overrides_of
 from gpuwatchd.cli.output import DEGRADED, OK, print_json
 from gpuwatchd.cli.progress import interactive_round
 from gpuwatchd.cli.terminal import Terminal, cell
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.engine.one_off import observed_engine
 from gpuwatchd.engine.preflight import no_torch_error
+from gpuwatchd.machines.folders import Purpose
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.results import OUTCOMES
 from gpuwatchd.model.snapshot import Run, Snapshot, Timing
@@ -45,7 +47,8 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("--list takes no NAME" if arguments.list else "name the snapshot, or pass --list")
     if arguments.output is not None and (arguments.list or arguments.delete):
         raise UsageError("--output goes with a new snapshot or with --show; leave it out")
-    configuration = measuring_configuration(arguments)
+    purpose: Purpose = "read" if arguments.list or arguments.delete or arguments.show else "observe"
+    configuration = measuring_configuration(arguments, replace(overrides_of(arguments), purpose=purpose))
     snapshot_store = SnapshotStore(configuration.state_dir)
     if arguments.list:
         _print_listing(snapshot_store, as_json=arguments.json)

@@ -32,6 +32,10 @@ class RecordCache:
     def copy(self) -> State:
         return State(**self.tables(), new_events=list(self.state.new_events))
 
+    def restore(self, earlier: State) -> None:
+        """In place, since an enclosing transaction goes on with the same object."""
+        vars(self.state).update(vars(earlier))
+
     def unsaved(self, table: str) -> tuple[Records, set[str]]:
         """The table's records that have changed, and its keys that have gone."""
         return _changes(self.saved[table], getattr(self.state, table))

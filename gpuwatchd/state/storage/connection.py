@@ -6,13 +6,13 @@ import fcntl
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from gpuwatchd.state.storage.folder import is_root_in_users_folder, open_state_file
+from gpuwatchd.state.storage.folder import is_root_in_users_folder, open_lock_file, open_state_file
 from gpuwatchd.state.storage.schema import RECORD_TABLES, SCHEMA_VERSION, migrate
 
 # By table, then by key.
@@ -61,15 +61,15 @@ def size_of(path: Path) -> int:
 
 
 @contextlib.contextmanager
-def write_lock(path: Path) -> Iterator[None]:
+def write_lock(path: Path, sleep: Callable[[float], None] = time.sleep) -> Iterator[None]:
     """Lock the file to open, write or replace it. SQLite's own locks cover neither opening nor replacing."""
-    descriptor = open_state_file(path.with_suffix(".lock"))
+    descriptor = open_lock_file(path.with_suffix(".lock"))
     try:
         deadline = time.monotonic() + _BUSY_SECONDS
         while not _try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise TimeoutError("another gpuwatchd keeps it locked")
-            time.sleep(_RETRY_SECONDS)
+            sleep(_RETRY_SECONDS)
         yield
     finally:
         os.close(descriptor)

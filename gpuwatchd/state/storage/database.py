@@ -5,12 +5,12 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.records import Event
+from gpuwatchd.model.records import Event, Hold
 from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.backup import Backup
 from gpuwatchd.state.storage.cache import RecordCache
@@ -18,6 +18,7 @@ from gpuwatchd.state.storage.connection import FAILURES, check_pages, peek, size
 from gpuwatchd.state.storage.database_file import DatabaseFile
 from gpuwatchd.state.storage.disk import is_disk_trouble, require_state_folder
 from gpuwatchd.state.storage.history import EventFilter, append_events, prune_events, select_events
+from gpuwatchd.state.storage.history_limits import named_limits, settle_limits
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
 DATABASE_NAME = "state.db"
@@ -30,9 +31,12 @@ class Store:
     If a write fails, the records go on in memory, `error` says why, and the next write retries.
     """
 
-    def __init__(self, folder: Path, history: HistorySettings) -> None:
+    def __init__(self, folder: Path, history: HistorySettings, named: Collection[str] = ()) -> None:
+        """`history` and `named` are as for `change_history_limits`."""
         require_state_folder(folder)
-        self.history = history
+        self._new_limits = named_limits(history, named)
+        # The pauses as of the last read or transaction, for callers that must wait for nothing.
+        self.last_known_pauses: tuple[Hold, ...] = ()
         self._path = path = folder / DATABASE_NAME
         self._cache, self._backup = RecordCache(), Backup(path)
         self._file = DatabaseFile(path, self._cache, self._backup)
@@ -51,6 +55,7 @@ class Store:
                 ) from None
             self._file.note(error)
             self._file.read_without_writing()
+        self._note_pauses()
 
     @property
     def error(self) -> str | None:
@@ -58,35 +63,36 @@ class Store:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[State]:
-        with self._lock:
-            if not self._in_transaction and not self._file.follow_others():
-                self._recover()
-            yield self._cache.state
+        """A copy of the state, so that a change to it goes nowhere. No thread changes the state meanwhile."""
+        with self._up_to_date():
+            yield self._cache.copy()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[State]:
-        """One transaction: all of its changes and events are stored, or none."""
-        file, cache = self._file, self._cache
-        with self._lock, contextlib.ExitStack() as held:
-            held.callback(self._end_transaction)
-            self._in_transaction = True
-            began = file.succeeds(lambda: held.enter_context(write_lock(self._path)))
-            began = began and file.succeeds(lambda: file.rebuilding_if_damaged(file.begin))
-            before = cache.copy()
+        """One transaction: all of its changes and events are stored, or none. A nested one joins it."""
+        with self._lock, contextlib.nullcontext() if self._in_transaction else self._transaction():
+            before = self._cache.copy()
             try:
-                yield cache.state
+                yield self._cache.state
             except BaseException:
-                cache.state = before
+                self._cache.restore(before)
                 raise
-            if began and file.succeeds(lambda: file.rebuilding_if_damaged(self._save)):
-                file.error = None
-            del cache.state.new_events[:-_MAX_UNSAVED_EVENTS]
 
     @property
     def revision(self) -> int:
         """Changes when another process writes."""
-        with self.reading():
+        with self._up_to_date():
             return self._cache.revision
+
+    def pauses(self) -> tuple[Hold, ...]:
+        """The pauses, with any that another process has just stored."""
+        with self._up_to_date():
+            return self.last_known_pauses
+
+    def change_history_limits(self, history: HistorySettings, named: Collection[str] = ()) -> None:
+        """With the next transaction, store the limits that are `named` or are not their defaults."""
+        with self._lock:
+            self._new_limits |= named_limits(history, named)
 
     def raise_if_unsaved(self) -> None:
         if self.error:
@@ -94,7 +100,7 @@ class Store:
 
     def examine(self) -> None:
         """Check the whole file for damage that no query has hit, if it has changed since the last check."""
-        with self.reading(), contextlib.suppress(OSError):
+        with self._up_to_date(), contextlib.suppress(OSError):
             details, connection = self._path.stat(), self._file.connection
             seen = (details.st_ino, details.st_size, details.st_mtime_ns)
             if connection and seen != self._examined:
@@ -103,7 +109,7 @@ class Store:
                     self._recover()
 
     def events(self, wanted: EventFilter) -> list[Event]:
-        with self.reading():
+        with self._up_to_date():
             try:
                 return self._select(wanted)
             except FAILURES as error:
@@ -117,6 +123,40 @@ class Store:
     def close(self) -> None:
         with self._lock:
             self._file.close()
+
+    @contextlib.contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        with self._lock:
+            if not self._in_transaction:
+                if not self._file.follow_others():
+                    self._recover()
+                self._note_pauses()
+            yield
+
+    @contextlib.contextmanager
+    def _transaction(self) -> Iterator[None]:
+        file = self._file
+        with contextlib.ExitStack() as held:
+            began = file.succeeds(lambda: held.enter_context(write_lock(self._path, self._sleep_unlocked)))
+            held.callback(self._end_transaction)
+            self._in_transaction = True
+            began = began and file.succeeds(lambda: file.rebuilding_if_damaged(file.begin))
+            self._note_pauses()
+            yield
+            if began and file.succeeds(lambda: file.rebuilding_if_damaged(self._save)):
+                file.error = None
+            del self._cache.state.new_events[:-_MAX_UNSAVED_EVENTS]
+
+    def _sleep_unlocked(self, seconds: float) -> None:
+        """Let other threads read while this one waits for another process to finish writing."""
+        self._lock.release()
+        try:
+            time.sleep(seconds)
+        finally:
+            self._lock.acquire()
+
+    def _note_pauses(self) -> None:
+        self.last_known_pauses = tuple(self._cache.state.holds.values())
 
     def _select(self, wanted: EventFilter) -> list[Event]:
         if self._file.connection:
@@ -135,6 +175,8 @@ class Store:
 
     def _save(self) -> None:
         connection, state = self._file.begin(), self._cache.state
+        now = time.time()
+        limits = settle_limits(state, connection, self._new_limits, now)
         if copy := self._backup.is_due(state):
             self._backup.advance_generation(state)
         changes = connection.total_changes
@@ -142,12 +184,14 @@ class Store:
             write_records(connection, table, *self._cache.unsaved(table))
         append_events(connection, state.new_events)
         if connection.total_changes != changes:
-            prune_events(connection, self.history, time.time())
+            prune_events(connection, limits, now)
         connection.commit()
         self._cache.mark_saved()
+        self._new_limits = {}
         if copy:
             self._backup.write(state)
 
     def _end_transaction(self) -> None:
         self._in_transaction = False
         self._file.roll_back()
+        self._note_pauses()

@@ -11,6 +11,9 @@ from gpuwatchd.model.records import Event
 
 _PRUNED_FRACTION = 0.1
 _SETTLED_FRACTION = 0.01
+# Age is counted back from a slightly older event, not from now, so that a clock which jumps ahead and is soon
+# corrected deletes nothing.
+_TOO_OLD = "time < (SELECT max(time) FROM events WHERE time <= ?) - ?"
 
 
 class EventFilter(Struct, frozen=True, kw_only=True):
@@ -33,13 +36,8 @@ def append_events(connection: sqlite3.Connection, events: Iterable[Event]) -> No
 
 
 def prune_events(connection: sqlite3.Connection, limits: HistorySettings, now: float) -> None:
-    # Age is counted back from a slightly older event, not from now, so that a clock which jumps ahead and is
-    # soon corrected deletes nothing.
-    connection.execute(
-        "DELETE FROM events WHERE time < (SELECT max(time) FROM events WHERE time <= ?) - ?",
-        (now - limits.max_age * _SETTLED_FRACTION, float(limits.max_age)),
-    )
-    while _used_bytes(connection) > limits.max_size_mib << 20:
+    connection.execute(f"DELETE FROM events WHERE {_TOO_OLD}", _age_parameters(limits, now))
+    while used_bytes(connection) > limits.max_size_mib << 20:
         count = connection.execute("SELECT count(*) FROM events").fetchone()[0]
         if not count:
             return
@@ -48,6 +46,11 @@ def prune_events(connection: sqlite3.Connection, limits: HistorySettings, now: f
             "DELETE FROM events WHERE id IN (SELECT id FROM events ORDER BY source IS NOT 'job', id LIMIT ?)",
             (max(1, int(count * _PRUNED_FRACTION)),),
         )
+
+
+def has_events_too_old(connection: sqlite3.Connection, limits: HistorySettings, now: float) -> bool:
+    query = f"SELECT 1 FROM events WHERE {_TOO_OLD} LIMIT 1"
+    return bool(connection.execute(query, _age_parameters(limits, now)).fetchall())
 
 
 def select_events(connection: sqlite3.Connection, wanted: EventFilter) -> list[Event]:
@@ -63,7 +66,11 @@ def select_events(connection: sqlite3.Connection, wanted: EventFilter) -> list[E
     return [msgspec.json.decode(body or b"", type=Event) for (body,) in reversed(rows)]
 
 
-def _used_bytes(connection: sqlite3.Connection) -> int:
+def _age_parameters(limits: HistorySettings, now: float) -> tuple[float, float]:
+    return now - limits.max_age * _SETTLED_FRACTION, float(limits.max_age)
+
+
+def used_bytes(connection: sqlite3.Connection) -> int:
     pages, free, size = (
         connection.execute(f"PRAGMA {name}").fetchone()[0]
         for name in ("page_count", "freelist_count", "page_size")

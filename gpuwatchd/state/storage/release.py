@@ -1,13 +1,22 @@
 """Waiting until every gpuwatchd has let go of a paused GPU or driver."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.state.storage.locks import driver_lock, every_gpu_lock, gpu_lock, inspection_lock
+from gpuwatchd.state.storage.locks import (
+    Lock,
+    driver_lock,
+    every_gpu_lock,
+    gpu_lock,
+    inspection_lock,
+    is_any_gpu_locked,
+)
 
 _RETRY_SECONDS = 0.02
+_STILL_HELD = "gpuwatchd has not let go"
 
 
 def wait_until_released(folder: Path, gpus: Sequence[str] | None, *, driver: bool, timeout: float) -> None:
@@ -17,20 +26,22 @@ def wait_until_released(folder: Path, gpus: Sequence[str] | None, *, driver: boo
     """
     deadline = time.monotonic() + timeout
     locks = every_gpu_lock(folder) if gpus is None else [gpu_lock(folder, gpu) for gpu in gpus]
-    for lock in [*locks, inspection_lock(folder), *([driver_lock(folder)] if driver else [])]:
-        while True:
-            acquired = lock.try_acquire()
-            survivors = lock.survivors() if acquired else []
-            lock.release()
-            if acquired and not survivors:
-                break
+    locks += [inspection_lock(folder), *([driver_lock(folder)] if driver else [])]
+    obstacles: list[Callable[[], str | None]] = [partial(_obstacle, lock) for lock in locks]
+    if gpus is None:
+        obstacles.append(lambda: _STILL_HELD if is_any_gpu_locked(folder) else None)
+    for obstacle in obstacles:
+        while reason := obstacle():
             if time.monotonic() > deadline:
-                who = (
-                    f"process {survivors[0].pid} is stuck in the driver"
-                    if survivors
-                    else "gpuwatchd has not let go"
-                )
                 raise UsageError(
-                    f"the pause is in place, but {who} after {timeout:g}s; do not unload the driver yet"
+                    f"the pause is in place, but {reason} after {timeout:g}s; do not unload the driver yet"
                 )
             time.sleep(_RETRY_SECONDS)
+
+
+def _obstacle(lock: Lock) -> str | None:
+    if not lock.try_acquire():
+        return _STILL_HELD
+    survivors = lock.survivors()
+    lock.release()
+    return f"process {survivors[0].pid} is stuck in the driver" if survivors else None

@@ -3,21 +3,19 @@
 import contextlib
 import os
 import socket
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuwatchd.config.locations import STATUS_SOCKET, status_socket_path
+from gpuwatchd.machines.daemon_socket import (
+    STATUS_SOCKET,
+    connect_to_daemon,
+    new_fileless_address,
+    status_socket_path,
+)
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.state.storage.disk import is_disk_trouble
 
 _ANSWER_SECONDS = 5
-
-
-def _fileless_address(folder: Path) -> str:
-    """An address in Linux's abstract namespace, for when the disk cannot take the socket's file."""
-    details = folder.stat()
-    return f"\0gpuwatchd-status-{details.st_dev}-{details.st_ino}"
 
 
 def _bind(listener: socket.socket, folder: Path) -> None:
@@ -31,21 +29,9 @@ def _bind(listener: socket.socket, folder: Path) -> None:
     except OSError as error:
         if not is_disk_trouble(error):
             raise
-        listener.bind(_fileless_address(folder))
+        listener.bind(new_fileless_address(folder))
     finally:
         os.umask(umask)
-
-
-def _connect(client: socket.socket, folder: Path) -> None:
-    try:
-        with status_socket_path(folder) as path:
-            client.connect(path)
-    except (FileNotFoundError, ConnectionRefusedError):
-        client.connect(_fileless_address(folder))
-        credentials = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
-        # Any user can bind an abstract address, so trust only root, ourselves and the folder's owner.
-        if struct.unpack("iII", credentials)[1] not in (0, os.geteuid(), folder.stat().st_uid):
-            raise
 
 
 @contextlib.contextmanager
@@ -68,9 +54,7 @@ def status_listener(folder: Path) -> Iterator[socket.socket]:
 
 def fetch_status(folder: Path) -> bytes:
     try:
-        with socket.socket(socket.AF_UNIX) as client:
-            client.settimeout(_ANSWER_SECONDS)
-            _connect(client, folder)
+        with connect_to_daemon(folder, _ANSWER_SECONDS) as client:
             return b"".join(iter(lambda: client.recv(1 << 16), b""))
     except (FileNotFoundError, ConnectionRefusedError):
         raise UsageError(

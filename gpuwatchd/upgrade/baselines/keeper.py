@@ -18,6 +18,7 @@ from gpuwatchd.model.baselines import Baseline, baseline_key
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.records import Event
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, Result
 from gpuwatchd.model.snapshot import Run, Snapshot
 from gpuwatchd.probing.installation import installation_stamp
@@ -25,6 +26,7 @@ from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.state.transaction import open_transaction
 from gpuwatchd.upgrade.baselines.files import BaselineFiles
 from gpuwatchd.upgrade.baselines.recording import BaselineRecorder, Measurement, SeenStack, note_change
+from gpuwatchd.upgrade.baselines.staging import FilesNotReady, StagedFiles
 from gpuwatchd.upgrade.pairing import narrowed
 from gpuwatchd.upgrade.stacks import StackReader, environment_stack, host_digest, stack_digest
 from gpuwatchd.upgrade.taking import take_snapshots
@@ -139,13 +141,25 @@ class BaselineKeeper:
             if not part.runs[0].not_measured
         ]
         identical_gpus = [self._identical_gpus(new, measurements) for new in measurements]
-        with open_transaction(engine.store, boot_id(str(engine.configuration.sysroot))) as transaction:
+        files = StagedFiles(engine.configuration.state_dir)
+        while (events := self._record(measurements, identical_gpus, files)) is None:
+            files.catch_up()
+        for event in events:
+            if event.kind == "compared":
+                logger.info("%s in %s", event.gpu, event.reason)
+        if engine.store.error is None:
+            self._files.remove_unused(self._baselines().values())
+        return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
+
+    def _record(
+        self, measurements: Sequence[Measurement], identical_gpus: Sequence[Sequence[Run]], files: StagedFiles
+    ) -> list[Event] | None:
+        """Return the new events; or None, with nothing recorded, if `files` must catch up first."""
+        engine = self._engine
+        probes, this_boot = every_probe(engine.configuration), boot_id(str(engine.configuration.sysroot))
+        with contextlib.suppress(FilesNotReady), open_transaction(engine.store, this_boot) as transaction:
             recorder = BaselineRecorder(
-                transaction,
-                self._files,
-                self._settings.upgrade,
-                every_probe(engine.configuration),
-                family=max(1, len(measurements)),
+                transaction, files, self._settings.upgrade, probes, family=max(1, len(measurements))
             )
             for new, others in zip(measurements, identical_gpus, strict=True):
                 recorder.record(
@@ -153,12 +167,9 @@ class BaselineKeeper:
                     new,
                     others,
                 )
-            for event in transaction.state.new_events:
-                if event.kind == "compared":
-                    logger.info("%s in %s", event.gpu, event.reason)
-        if engine.store.error is None:
-            self._files.remove_unused(self._baselines().values())
-        return [gpu for gpu in gpus if sum(new.gpu == gpu for new in measurements) == len(environments)]
+            files.require_ready()
+            return list(transaction.state.new_events)
+        return None
 
     def _fails_to_start(self, environment: str) -> bool:
         with self._engine.rounds.report(self._quick) as report:

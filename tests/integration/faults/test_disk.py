@@ -97,7 +97,5 @@ def test_the_first_start_ever(rig, disk, trouble):
     assert (refused.returncode, "cannot update" in refused.stderr) == (3, True)
     mend()
     until_saving(daemon, 1)
-    # It takes the driver's lock, whose file could not be made before, with its next reading.
-    daemon.after_readings()
     assert rig.run("pause").returncode == 0
     assert (rig.nvml.is_held(), causes(daemon.status())) == (False, set())

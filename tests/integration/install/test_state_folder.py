@@ -36,7 +36,8 @@ def test_all_that_root_creates_is_the_owners(services_folder):
     with contextlib.closing(Store(services_folder, HistorySettings())):
         found = {path.name: path.stat() for path in services_folder.rglob("*")}
     assert {details.st_uid for details in found.values()} == {65534}
-    private = dict.fromkeys(("state.db", "state.db-wal", "state.db-shm", "state.lock", "gpu-cpu.lock"), 0o640)
+    private = dict.fromkeys(("state.db", "state.db-wal", "state.db-shm"), 0o640)
+    private |= dict.fromkeys(("state.lock", "gpu-cpu.lock"), 0o600)
     modes = {name: stat.S_IMODE(details.st_mode) for name, details in found.items()}
     assert modes == private | {"snapshots": 0o755, "a.json": 0o644}
 

@@ -1,5 +1,6 @@
 import contextlib
 import sqlite3
+import threading
 import time
 from pathlib import Path
 from unittest import mock
@@ -104,3 +105,47 @@ def test_reading_the_history_before_the_first_write_is_no_damage(tmp_path, left_
     with store.changing() as state:
         assert not state.conditions
     assert (store.error, list(tmp_path.glob("*damaged*"))) == (None, [])
+
+
+def test_a_change_made_while_reading_is_not_saved(open_store):
+    store = open_store()
+    with store.reading() as state:
+        state.count("failures", cause="b")
+        state.new_events.append(Event(time=time.time(), kind="paused"))
+    count(store)
+    assert (counts(store), counts(open_store()), store.events(EventFilter())) == ({"a": 1}, {"a": 1}, [])
+
+
+def test_a_nested_transaction_joins_the_outer_one(open_store):
+    store, other = open_store(), open_store()
+    with store.changing() as outer:
+        count(store, "inner")
+        with contextlib.suppress(KeyError), store.changing() as inner:
+            inner.tallies = {}
+            raise KeyError
+        outer.count("failures", cause="outer")
+        assert counts(other) == {}
+    with contextlib.suppress(KeyError), store.changing():
+        count(store, "undone")
+        raise KeyError
+    assert (store.error, counts(store)) == (None, counts(other))
+    assert counts(other) == {"inner": 1, "outer": 1}
+
+
+def test_a_table_that_is_replaced_is_saved(open_store):
+    store = open_store()
+    count(store)
+    with store.changing() as state:
+        state.tallies = {}
+    assert counts(open_store()) == {}
+
+
+def test_a_thread_that_waits_to_write_keeps_no_other_from_reading(open_store):
+    store, other, waiting = open_store(), open_store(), threading.Event()
+    writer = threading.Thread(target=count, args=(store,))
+    with other.changing(), mock.patch("time.sleep", side_effect=lambda _: waiting.set()):
+        writer.start()
+        waiting.wait()
+        assert (counts(store), store.error) == ({}, None)
+    writer.join()
+    assert counts(other) == {"a": 1}
