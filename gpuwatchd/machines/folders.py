@@ -87,7 +87,7 @@ class _Search:
                 return served, False
         if own := own or self._best_match():
             return own, True
-        if self._is_guessing and (meant := self._meant()):
+        if meant := self._meant():
             return meant, False
         return self._new_folder(), True
 
@@ -178,13 +178,16 @@ class _Search:
         return unclaimed.belongs_to(self._sysroot, self._seen, self._cards)
 
     def _meant(self) -> Path | None:
-        """The folder that a command without a sysroot means, when none is its own machine's."""
-        if used := next(filter(self._was_used_here, self._folders), None):
+        """The folder that a command which samples nothing means, when none is its own machine's."""
+        only_reads = self._wanted.purpose in ("read", "ask")
+        if self._is_guessing and (used := next(filter(self._was_used_here, self._folders), None)):
             return used
-        if self._read_owner(self._top) is None and not self._unclaimed.rules_out(self._cards):
+        is_unclaimed = self._read_owner(self._top) is None
+        may_use_unclaimed = self._is_guessing or self._wanted.purpose == "read"
+        if is_unclaimed and may_use_unclaimed and not self._unclaimed.rules_out(self._cards):
             return self._top
         # Anyone may read a folder that they name, such as one copied from another machine.
-        return self._top if self._wanted.purpose in ("read", "ask") and not self._wanted.is_default else None
+        return self._top if self._is_guessing and only_reads and not self._wanted.is_default else None
 
     def _new_folder(self) -> Path:
         seen = self._seen

@@ -48,12 +48,7 @@ def _stored(state: State) -> Limits | None:
 
 def _fitting(connection: sqlite3.Connection, now: float) -> Limits:
     """The limits of a database that has none stored: the defaults, unless its history shows wider ones."""
+    age = _LONGEST_AGE if has_events_too_old(connection, _DEFAULTS, now) else _DEFAULTS.max_age
     used_mib = used_bytes(connection) / (1 << 20)
-    return {
-        "max_age": float(
-            _LONGEST_AGE if has_events_too_old(connection, _DEFAULTS, now) else _DEFAULTS.max_age
-        ),
-        "max_size_mib": float(
-            2 * int(used_mib) if used_mib > _DEFAULTS.max_size_mib else _DEFAULTS.max_size_mib
-        ),
-    }
+    size = 2 * int(used_mib) if used_mib > _DEFAULTS.max_size_mib else _DEFAULTS.max_size_mib
+    return {"max_age": float(age), "max_size_mib": float(size)}

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from gpuwatchd.machines.files import STATE_FOLDER_MODE
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.process.survivors import Survivor
 from gpuwatchd.state.storage.disk import is_disk_trouble
@@ -111,8 +110,6 @@ class Lock:
 
     def _open(self) -> int | None:
         try:
-            if not self.held and not os.path.lexists(self._path.parent):
-                self._path.parent.mkdir(STATE_FOLDER_MODE, exist_ok=True)
             return open_lock_file(self._path)
         except OSError as error:
             if not is_disk_trouble(error):

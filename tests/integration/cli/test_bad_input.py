@@ -81,12 +81,13 @@ def test_a_second_daemon(lab):
 
 
 def test_a_newer_database_is_refused(lab):
-    lab.run("events")
+    lab.run("resume")
     database = lab.folder / "state/state.db"
     connection = sqlite3.connect(database)
     connection.execute("PRAGMA user_version = 99")
     connection.close()
-    assert "newer gpuwatchd" in refusal(lab.run("check"))
+    for command in ("check", "events"):
+        assert "newer gpuwatchd" in refusal(lab.run(command))
 
 
 def test_with_json_the_error_is_json_too(lab):

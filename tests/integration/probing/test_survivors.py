@@ -47,6 +47,7 @@ def test_no_worker_is_stacked_on_one_that_will_not_die(lab, monkeypatch):
 
 def test_no_sampler_is_stacked_on_one_that_another_command_left_stuck(lab):
     lab.add_nvidia()
+    lab.state.mkdir()
     lock = driver_lock(lab.folder / "state")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stuck:
         lock.try_acquire()
