@@ -1,13 +1,16 @@
 """Refusing a configuration that cannot work, before anything starts."""
 
-import os
+import contextlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from msgspec.structs import replace
 
 from gpuwatchd.config.cron import parse_cron, parse_timezone
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration
+from gpuwatchd.config.settings import SiteProbe
 from gpuwatchd.diagnosis.logs import Classifier
 from gpuwatchd.diagnosis.probe_findings import OUTPUT
 from gpuwatchd.diagnosis.silences import check_silences
@@ -17,13 +20,15 @@ from gpuwatchd.model.activity import WORKER_TAG_PREFIX
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.results import STARTUP
-from gpuwatchd.probing.interpreter import check_startable, refuse_foreign_script
+from gpuwatchd.probing.environment_files import EnvironmentFiles, FilesError
+from gpuwatchd.probing.interpreter import switch_to
 from gpuwatchd.probing.preemption import Preemptor
 from gpuwatchd.probing.worker_run import run_worker
 from gpuwatchd.worker.cases import FULL_PROBES, LAYERS_PROBE
 
 # Looking for torch does not import it. An environment that takes longer gets the benefit of the doubt.
 _LOCATE_TIMEOUT = Duration(5)
+_ENVIRONMENTS_AT_ONCE = 16
 
 
 def check_configuration(configuration: Configuration) -> Classifier:
@@ -34,24 +39,43 @@ def check_configuration(configuration: Configuration) -> Classifier:
     for probe in settings.probe:
         if probe.name in {*FULL_PROBES, STARTUP, OUTPUT, "selftest"} - {LAYERS_PROBE}:
             raise UsageError(f"the name {probe.name!r} is taken by gpuwatchd; rename that [[probe]]")
-        for path in filter(None, (probe.script, probe.model)):
-            if (
-                path.startswith("/")
-                and not os.path.exists(path)
-                and _only_on_the_host(configuration, probe.name)
-            ):
-                raise UsageError(f"probe {probe.name!r}: {path} does not exist; correct the path")
     cases = [
         case for probe in every_probe(configuration) for case in cases_for(configuration, probe, small=False)
     ]
     check_silences(settings.silence, [case.key for case in cases])
-    for environment in configuration.environments:
-        check_startable(environment)
-        for probe in settings.probe:
-            code = probe.script or (probe.model if probe.trust_remote_code else None)
-            if code and runs_in(configuration, probe.name, environment.name):
-                refuse_foreign_script(environment, code)
+    # All at once, so that many environments on one dead file server cost one timeout.
+    with ThreadPoolExecutor(_ENVIRONMENTS_AT_ONCE, "preflight") as pool:
+        list(pool.map(partial(_check_files, configuration), configuration.environments))
     return Classifier(configuration.rules_dir)
+
+
+def _check_files(configuration: Configuration, environment: Environment) -> None:
+    """Files that do not answer are no mistake in the configuration. Each worker's start checks them again."""
+    switch_to(environment)
+    with contextlib.closing(EnvironmentFiles(environment)) as files:
+        try:
+            files.stamp()
+        except FilesError as error:
+            if error.kind != "unreachable":
+                raise
+        for probe in configuration.settings.probe:
+            _check_site_probe(configuration, probe, environment, files)
+
+
+def _check_site_probe(
+    configuration: Configuration, probe: SiteProbe, environment: Environment, files: EnvironmentFiles
+) -> None:
+    path = probe.script or probe.model or ""
+    if not path.startswith("/"):
+        return
+    is_code = bool(probe.script) or probe.trust_remote_code
+    try:
+        files.check_path(path, is_code=is_code and runs_in(configuration, probe.name, environment.name))
+    except FilesError as error:
+        if error.kind == "refused":
+            raise
+        if error.kind == "missing" and _only_on_the_host(configuration, probe.name):
+            raise UsageError(f"probe {probe.name!r}: {path} does not exist; correct the path") from None
 
 
 def _only_on_the_host(configuration: Configuration, probe: str) -> bool:

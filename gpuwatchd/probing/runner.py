@@ -15,7 +15,7 @@ from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.results import ALL_CASES, ProbeRun, Result
 from gpuwatchd.probing.attempts import Attempt, AttemptReader
 from gpuwatchd.probing.crash_budget import CrashBudget
-from gpuwatchd.probing.installation import CHANGED, installation_stamp, versions_of
+from gpuwatchd.probing.installation import CHANGED, versions_of
 from gpuwatchd.probing.preemption import CANNOT_TELL
 from gpuwatchd.probing.worker_run import Death, Observer, WorkerRun, run_worker
 from gpuwatchd.process.survivors import Survivor
@@ -76,8 +76,9 @@ class ProbeRunner:
         self._bystanders: dict[str, Finding] = {}
         self._software: Software | None = None
         self._device: OpenedDevice | None = None
+        self._installation: str | None = None
         self._has_torch = True
-        self._wedged = self._started_worker = self._software_changed = False
+        self._wedged = self._started_worker = self._changed = False
 
     def probe_run(self, cases: Sequence[Case], skip_reasons: Mapping[str, str]) -> ProbeRun:
         """Run `cases`, except those whose key is in `skip_reasons`."""
@@ -85,19 +86,17 @@ class ProbeRunner:
             if case.key in skip_reasons:
                 self._skip(case, skip_reasons[case.key])
         reader, interruption = self._reader, None
-        installation = installation_stamp(reader.environment)
         while (
             pending := [case for case in cases if case.key not in self._settled]
         ) and not self._failed_start:
             interruption = interruption or self._observer.interruption() or self._run_worker(pending)
             if interruption:
                 break
-        changed = self._software_changed or installation_stamp(reader.environment) != installation
-        if changed and not self.survivors:
+        if self._changed and not self.survivors:
             probes = list(dict.fromkeys(case.probe for case in cases))
             called_off = skipped_probe_run(reader.gpu, reader.environment, probes, interruption or CHANGED)
             return replace(called_off, started_worker=self._started_worker)
-        return self._conclude(cases, interruption, installation)
+        return self._conclude(cases, interruption)
 
     def _run_worker(self, pending: list[Case]) -> str | None:
         reader = self._reader
@@ -140,7 +139,9 @@ class ProbeRunner:
     def _note_facts(self, run: WorkerRun) -> None:
         self._started_worker = True
         self.survivors += run.survivors
-        self._software_changed |= len({versions_of(self._software), versions_of(run.software)} - {None}) > 1
+        self._changed |= run.saw_change or len({self._installation, run.installation} - {None}) > 1
+        self._installation = run.installation or self._installation
+        self._changed |= len({versions_of(self._software), versions_of(run.software)} - {None}) > 1
         self._software = run.software or self._software
         self._device = run.device or self._device
         self._inspection = self._inspection or run.inspection
@@ -190,7 +191,7 @@ class ProbeRunner:
     def _skip(self, case: Case, reason: str) -> None:
         self._settled[case.key] = Attempt(replace(self._reader.blank(case), message=reason), case)
 
-    def _conclude(self, cases: Sequence[Case], interruption: str | None, installation: str) -> ProbeRun:
+    def _conclude(self, cases: Sequence[Case], interruption: str | None) -> ProbeRun:
         reader = self._reader
         unreached = list(dict.fromkeys(case.probe for case in cases if case.key not in self._settled))
         for first in self._unconfirmed.values():
@@ -210,7 +211,7 @@ class ProbeRunner:
                 results.append(_skipped_probe(reader.gpu, reader.environment, probe, interruption or ""))
         finished = time.time()
         return ProbeRun(
-            installation=installation,
+            installation=self._installation,
             gpu=reader.gpu,
             environment=reader.environment,
             # By the clock as it is now, which may have been set meanwhile.

@@ -1,10 +1,13 @@
 """Supervising one worker process from its start to its end."""
 
+import contextlib
+import os
 import secrets
 import signal
+import threading
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from gpuwatchd.config.durations import Duration
@@ -13,16 +16,20 @@ from gpuwatchd.model.environment import Environment, OpenedDevice, Software
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.gpu import CPU, Gpu
 from gpuwatchd.probing import messages
-from gpuwatchd.probing.installation import CHANGED, installation_stamp
-from gpuwatchd.probing.interpreter import check_startable, process_variables, switch_to
+from gpuwatchd.probing.environment_files import SHORT_TIMEOUT, EnvironmentFiles, FilesError, Interrupted
+from gpuwatchd.probing.installation import CHANGED, MISSING
+from gpuwatchd.probing.interpreter import process_variables, switch_to
 from gpuwatchd.probing.payload import BOOTSTRAP, payload
 from gpuwatchd.probing.pinning import target, vendor_descriptions, visibility_variables
 from gpuwatchd.process.child import Child
+from gpuwatchd.process.heartbeat import HEARTBEATS
 from gpuwatchd.process.survivors import Survivor, kill_tagged
 from gpuwatchd.worker.cases import Case
 from gpuwatchd.worker.protocol import message_in
 
 _POLL_SECONDS = 0.05
+# Listing a few folders takes far less than importing torch from them, and other environments are waiting.
+_FILES_TIMEOUT = Duration(30)
 # Time for a container to be removed after its worker has gone.
 _WRAPPER_EXIT_SECONDS = 5.0
 _SENT_SIGNALS = (signal.SIGKILL, signal.SIGTERM)
@@ -69,6 +76,9 @@ class WorkerRun:
     interruption: str | None = None
     output: str = ""
     survivors: list[Survivor] = field(default_factory=list)
+    # The stamp of the environment's files, if they could be read, and whether they changed during the run.
+    installation: str | None = None
+    saw_change: bool = False
 
 
 def run_worker(
@@ -88,41 +98,119 @@ def run_worker(
 
     `peers` are further GPUs of the same vendor that the worker sees, after `gpu`. `free_bytes` is what `gpu`
     had free before any worker opened it, from which a worker measures the size of its own context.
+    The worker may end before the last of `cases`.
     """
-    tag = f"{observer.tag}-{secrets.token_hex(6)}"
-    variables = environment.variables | visibility_variables(gpu, *peers)
-    installation = installation_stamp(environment)
+    timeout = _files_timeout(settings)
+    files = EnvironmentFiles(environment, timeout, observer.interruption)
+    with HEARTBEATS.expected(), contextlib.closing(files):
+        tag = f"{observer.tag}-{secrets.token_hex(6)}"
+        variables = environment.variables | visibility_variables(gpu, *peers)
+        try:
+            installation = files.stamp()
+            cases, obstacle = _runnable(cases, files)
+            if obstacle and not cases:
+                return replace(obstacle, installation=installation)
+            # Also set outside, for an interpreter that imports torch as it starts.
+            outer = {
+                name: value
+                for name, value in (process_variables(environment) | variables).items()
+                if value is not None
+            }
+            child = Child([*environment.argv, "-c", BOOTSTRAP, tag], env=outer, user=switch_to(environment))
+        except Interrupted as reason:
+            return WorkerRun(interruption=str(reason))
+        except FilesError as error:
+            return WorkerRun(
+                death=_death_by(error), installation=MISSING if error.kind == "missing" else None
+            )
+        except (UsageError, OSError) as error:
+            return WorkerRun(death=Death("error", str(error)))
+        supervisor = _Supervisor(child, tag, settings, observer, cases)
+        try:
+            request = {
+                "task": task,
+                "tag": tag,
+                "variables": variables,
+                "target": {**target(gpu, *peers), "free_bytes": free_bytes},
+                "vendors": vendor_descriptions(),
+                "seed": seed,
+            }
+            child.send(payload({**request, "options": options, "cases": [asdict(case) for case in cases]}))
+            supervisor.follow()
+        finally:
+            supervisor.finish()
+        run = replace(supervisor.run, installation=installation)
+        if run.survivors:
+            # Even when interrupted, it must be settled whether they are stuck in the files or in the driver.
+            files.wait_uninterrupted(min(timeout, SHORT_TIMEOUT))
+        last = [case for case in cases if case.key == run.last_case]
+        return _checked_afterwards(run, files, [outer.get("HOME", ""), *map(_site_path, last)])
+
+
+def await_files(environment: Environment, settings: ProbeSettings, stop: threading.Event) -> None:
+    """Wait for the files to answer or time out, so that a `run_worker` under a lock need not."""
+    files = EnvironmentFiles(environment, _files_timeout(settings), lambda: "stop" if stop.is_set() else None)
+    with contextlib.closing(files), contextlib.suppress(FilesError, Interrupted, OSError):
+        files.stamp()
+
+
+def _files_timeout(settings: ProbeSettings) -> Duration:
+    return min(settings.startup_timeout, _FILES_TIMEOUT)
+
+
+def _runnable(cases: Sequence[Case], files: EnvironmentFiles) -> tuple[Sequence[Case], WorkerRun | None]:
+    """The cases before the first whose own script or model cannot be used, and that case's failure."""
+    for index, case in enumerate(cases):
+        try:
+            if os.path.isabs(path := _site_path(case)):
+                files.check_path(path, is_code="script" in case.options or case.options["trust_remote_code"])
+        except FilesError as error:
+            # A missing path may exist inside a container. If not, the worker says so.
+            if error.kind != "missing":
+                return cases[:index], WorkerRun(last_case=case.key, death=_death_by(error))
+    return cases, None
+
+
+def _site_path(case: Case) -> str:
+    return str(case.options.get("script") or case.options.get("model") or "")
+
+
+def _checked_afterwards(run: WorkerRun, files: EnvironmentFiles, other_paths: Sequence[str]) -> WorkerRun:
+    """Return `run`, unless the files changed or stopped answering under it, so that it proves nothing.
+
+    `other_paths` are those outside the environment that could have held the worker up, such as its caches'.
+    """
     try:
-        check_startable(environment)
-        # Also set outside, for an interpreter that imports torch as it starts.
-        outer = {
-            name: value
-            for name, value in (process_variables(environment) | variables).items()
-            if value is not None
-        }
-        child = Child([*environment.argv, "-c", BOOTSTRAP, tag], env=outer, user=switch_to(environment))
-    except (UsageError, OSError) as error:
-        return WorkerRun(death=Death("error", str(error)))
-    supervisor = _Supervisor(child, tag, settings, observer, cases)
-    try:
-        request = {
-            "task": task,
-            "tag": tag,
-            "variables": variables,
-            "target": {**target(gpu, *peers), "free_bytes": free_bytes},
-            "vendors": vendor_descriptions(),
-            "seed": seed,
-        }
-        child.send(payload({**request, "options": options, "cases": [asdict(case) for case in cases]}))
-        supervisor.follow()
-    finally:
-        supervisor.finish()
-    run = supervisor.run
-    # The environment changed during the run. The worker may have loaded parts of two torch versions, so its
-    # results say nothing about either, or about its GPU.
-    if not run.survivors and installation_stamp(environment) != installation:
-        return WorkerRun(interruption=run.interruption or CHANGED)
-    return run
+        installation = files.stamp()
+        if run.survivors or (run.death and run.death.outcome == "timeout"):
+            for path in filter(os.path.isabs, other_paths):
+                files.reach(path)
+    except Interrupted as reason:
+        return WorkerRun(interruption=run.interruption or str(reason))
+    except FilesError as error:
+        if error.kind == "unreachable":
+            return _held_up(run, files, error)
+        installation = MISSING
+    except OSError as error:
+        return run if run.survivors else WorkerRun(death=Death("error", str(error)))
+    if run.survivors or installation == run.installation:
+        return run
+    # The worker may have loaded parts of two torch versions, so its results say nothing about either, or
+    # about its GPU.
+    return WorkerRun(interruption=run.interruption or CHANGED, saw_change=True)
+
+
+def _held_up(run: WorkerRun, files: EnvironmentFiles, error: FilesError) -> WorkerRun:
+    """A failed start in place of `run`. A worker that waits for its files looks like one on a hung GPU."""
+    if run.software:
+        return WorkerRun(death=_death_by(error), survivors=run.survivors)
+    # They never got as far as the GPU, and SIGKILL is pending, so they need not keep others off it.
+    files.wait_for_survivors(run.survivors)
+    return WorkerRun(death=_death_by(error))
+
+
+def _death_by(error: FilesError) -> Death:
+    return Death("error", str(error), cause=None if error.kind == "refused" else "environment_unavailable")
 
 
 class _Supervisor:
@@ -142,6 +230,7 @@ class _Supervisor:
 
     def follow(self) -> None:
         while not self._child.ended():
+            HEARTBEATS.beat()
             self._read(_POLL_SECONDS)
             over = self._done or self._exit_status is not None
             if time.monotonic() > self._deadline:

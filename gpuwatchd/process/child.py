@@ -105,6 +105,21 @@ class Child:
         self._close(*self._open)
         return survivors
 
+    def hang_up(self) -> None:
+        """Close the pipes without waiting for the child. Only `kill` and `reap` are of use afterwards."""
+        self._close(*self._open)
+
+    def kill(self) -> None:
+        """Send SIGKILL to a child that has no children, and hang up."""
+        self._process.kill()
+        self.hang_up()
+
+    def reap(self, timeout: float = 0.0) -> bool:
+        """Collect the child if it ends within `timeout`, and return whether it has."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(timeout)
+        return self.returncode is not None
+
     def _reap_orphans(self) -> None:
         """As a container's first process we inherit the group's orphans, and nobody else would."""
         with contextlib.suppress(ChildProcessError):

@@ -40,7 +40,7 @@ def test_a_deleted_environment_is_not_the_next_gpus_fault(rig, halfway):
     shutil.rmtree(rig.python.prefix)
     halfway.go_on()
     status = halfway.until(lambda status: "does not exist" in str(status["findings"]))
-    assert status["health"] == "degraded"
+    assert (status["health"], "environment_unavailable" in causes(status)) == ("degraded", True)
     rig.python.install("2.7.0")
     assert halfway.until_health("healthy")["environments"][0]["torch"] == "2.7.0"
     assert "hardware" not in {event["finding"]["blame"] for event in rig.events("raised")}
