@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import signal
 import sys
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from gpuwatchd.cli.terminal import cell
 from gpuwatchd.model.text import printable
 from gpuwatchd.probing.plan import RoundPlan
+from gpuwatchd.process.standard_error import QueuedHandler
 
 # How long to wait for a GPU that the daemon is probing: longer than a healthy round takes.
 _GPU_WAIT_SECONDS = 300
@@ -40,13 +42,18 @@ def _progress() -> Iterator[Callable[[str, str, str], None]]:
         with Console(stderr=True).status(cell("starting")) as status:
             yield lambda gpu, environment, case: status.update(cell(f"{gpu} in {environment}: {case}"))
         return
-    announced = set()
+    # These lines, and any warnings, come from threads that must stay free to give way to a job.
+    announced, handler = set(), QueuedHandler()
 
-    def advance_generation(gpu: str, environment: str, case: str) -> None:
+    def announce(gpu: str, environment: str, case: str) -> None:
         line = printable(f"{gpu} in {environment}: {case.partition('/')[0]}")
         if line not in announced:
             announced.add(line)
-            with contextlib.suppress(OSError):
-                sys.stderr.write(f"probing {line}\n")
+            handler.handle(logging.makeLogRecord({"msg": f"probing {line}"}))
 
-    yield advance_generation
+    logging.getLogger().addHandler(handler)
+    try:
+        yield announce
+    finally:
+        logging.getLogger().removeHandler(handler)
+        handler.flush()

@@ -9,6 +9,7 @@ from datetime import datetime, timezone
 
 from gpuwatchd.config.serving import LogFormat
 from gpuwatchd.model.text import printable
+from gpuwatchd.process.standard_error import QueuedHandler
 
 # What a record may carry in `extra`.
 _FIELDS = ("gpu", "environment", "cause", "blame", "severity", "health")
@@ -53,24 +54,28 @@ class _Json(logging.Formatter):
 
 
 class LogOutput:
-    """Sends the log to standard error in the configured format.
+    """Sends the log to standard error in the configured format, without ever blocking a caller.
 
     It takes JOURNAL_STREAM out of the environment, because a child's standard error is a pipe to us.
     """
 
     def __init__(self) -> None:
         self._is_journal = _is_standard_error(os.environ.pop("JOURNAL_STREAM", ""))
-        self._handler = logging.StreamHandler()
+        self._handler = QueuedHandler()
         self.use("auto")
         logging.getLogger().addHandler(self._handler)
         logging.getLogger("gpuwatchd").setLevel(logging.INFO)
         logging.captureWarnings(True)
         threading.excepthook = _log_thread_failure
+        sys.unraisablehook = _log_unraisable
 
     def use(self, style: LogFormat) -> None:
         if style == "auto":
             style = "journal" if self._is_journal else "text"
         self._handler.setFormatter({"text": _Text, "journal": _Journal, "json": _Json}[style]())
+
+    def flush(self) -> None:
+        self._handler.flush()
 
 
 def _is_standard_error(stream: str) -> bool:
@@ -88,3 +93,9 @@ def _is_standard_error(stream: str) -> bool:
 def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
     name = failure.thread.name if failure.thread else "unknown"
     logging.getLogger(__name__).error("the %s thread failed", name, exc_info=failure.exc_value)
+
+
+def _log_unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    logging.getLogger(__name__).error(
+        "%s", failure.err_msg or "exception ignored", exc_info=failure.exc_value
+    )
