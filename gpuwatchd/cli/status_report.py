@@ -1,18 +1,17 @@
 """What `status` and `check` print: the verdict, then the GPUs, then each cause and what to do."""
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
 
 from msgspec.structs import asdict, replace
 
 from gpuwatchd.cli.output import EXIT_STATUS, print_json
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
+from gpuwatchd.export.summary import fault_counts, finding_groups, reporters, summarize
 from gpuwatchd.model.ages import terse_age
 from gpuwatchd.model.findings import HEALTH_STATES
-from gpuwatchd.model.records import Condition
-from gpuwatchd.model.results import ALL_CASES, Result, probe_outcome
 from gpuwatchd.model.status import GpuStatus, Status
-from gpuwatchd.worker.cases import DTYPE_NAMES, THROUGHPUT
+from gpuwatchd.model.summary import RunSummary, StatusSummary
+from gpuwatchd.worker.cases import DTYPE_NAMES
 
 _GIB = 1 << 30
 _PROBES_A_TABLE = 4
@@ -20,14 +19,14 @@ _PROBES_A_TABLE = 4
 
 def present_status(status: Status, *, as_json: bool) -> int:
     """Print a status, and return its exit status."""
-    if as_json:
-        print_json(**asdict(status))
-    else:
-        _print_report(status)
+    if not as_json:
+        return present_summary(summarize(status))
+    print_json(**asdict(status))
     return EXIT_STATUS[status.health]
 
 
-def _print_report(status: Status) -> None:
+def present_summary(status: StatusSummary) -> int:
+    """Print a summary for people, and return its exit status."""
     terminal = Terminal()
     terminal.line(cell(f"{status.health.upper()}:", status.health), _headline(status))
     for note in status.notes:
@@ -39,6 +38,7 @@ def _print_report(status: Status) -> None:
             *((gpu.id, gpu.name, "unmanaged", "", "", gpu.state_reason) for gpu in status.unmanaged),
         ],
     )
+    _print_faults(terminal, status)
     _print_probes(terminal, status)
     _print_unverified(terminal, status)
     terminal.table(
@@ -72,9 +72,10 @@ def _print_report(status: Status) -> None:
     )
     _print_comparisons(terminal, status)
     _print_findings(terminal, status)
+    return EXIT_STATUS[status.health]
 
 
-def _print_comparisons(terminal: Terminal, status: Status) -> None:
+def _print_comparisons(terminal: Terminal, status: StatusSummary) -> None:
     unsettled = [each for each in status.comparisons if each.is_open]
     terminal.table(
         ("GPU", "ENVIRONMENT", "SINCE THE STACK CHANGED", "DETAIL"),
@@ -84,7 +85,7 @@ def _print_comparisons(terminal: Terminal, status: Status) -> None:
         terminal.line("See `gpuwatchd baseline --show`; then roll back, or `gpuwatchd baseline --accept`.")
 
 
-def _headline(status: Status) -> str:
+def _headline(status: StatusSummary) -> str:
     counts = Counter(gpu.health for gpu in status.gpus)
     counter = ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
     causes = dict.fromkeys(found.cause for found in status.findings if found.severity != "notice")
@@ -120,12 +121,19 @@ def _hold_end(until: float | None, for_job: bool, now: float) -> str:
     return "with its job" if for_job else "on resume"
 
 
-def _print_probes(terminal: Terminal, status: Status) -> None:
-    runs: dict[tuple[str, str], list[Result]] = defaultdict(list)
-    for result in status.results:
-        if result.case != ALL_CASES:
-            runs[result.gpu, result.environment].append(result)
-    probes = list(dict.fromkeys(result.probe for results in runs.values() for result in results))
+def _print_faults(terminal: Terminal, status: StatusSummary) -> None:
+    terminal.table(
+        ("GPU", "FAULTS IN 30 DAYS", "LATEST"),
+        (
+            (gpu.id, fault_counts(faults), f"{terse_age(status.time - faults[-1].since)} ago")
+            for gpu in status.gpus
+            if (faults := gpu.recent_faults)
+        ),
+    )
+
+
+def _print_probes(terminal: Terminal, status: StatusSummary) -> None:
+    probes = list(dict.fromkeys(each.probe for run in status.runs for each in run.probes))
     torch = {environment.name: environment.torch for environment in status.environments}
     # A few probes to a table, so that it fits a terminal.
     for start in range(0, len(probes), _PROBES_A_TABLE):
@@ -140,67 +148,53 @@ def _print_probes(terminal: Terminal, status: Status) -> None:
             ),
             (
                 (
-                    gpu,
-                    environment,
-                    None if start else torch.get(environment),
-                    *(
-                        _probe_cell([result for result in results if result.probe == probe])
-                        for probe in shown
-                    ),
-                    _throughput(results) if "gemm" in shown else None,
+                    run.gpu,
+                    run.environment,
+                    None if start else torch.get(run.environment),
+                    *(_probe_cell(run, probe) for probe in shown),
+                    _throughput(run) if "gemm" in shown else None,
                 )
-                for (gpu, environment), results in runs.items()
+                for run in status.runs
             ),
         )
 
 
-def _print_unverified(terminal: Terminal, status: Status) -> None:
+def _print_unverified(terminal: Terminal, status: StatusSummary) -> None:
     """Name the cases that could not be checked bit for bit, because their kernel is not deterministic."""
-    cases: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for result in status.results:
-        if result.deterministic is False:
-            cases[result.gpu, result.environment].append(result.key)
-    for (gpu, environment), keys in cases.items():
-        others = f" and {len(keys) - 1} more cases" if len(keys) > 1 else ""
-        terminal.line(
-            f"On {gpu} in {environment}, {keys[0]}{others} summed in a changing order, "
-            "and could only be checked within a bound."
-        )
+    for run in status.runs:
+        if run.unverified:
+            others = f" and {run.unverified - 1} more cases" if run.unverified > 1 else ""
+            terminal.line(
+                f"On {run.gpu} in {run.environment}, {run.first_unverified}{others} summed in a changing "
+                "order, and could only be checked within a bound."
+            )
 
 
-def _probe_cell(results: Sequence[Result]) -> Cell:
-    outcome = probe_outcome(results)
-    if outcome == "skipped":
-        return cell("skipped" if results else "")
-    passes = sum(result.outcome == "pass" for result in results)
+def _probe_cell(run: RunSummary, name: str) -> Cell:
+    probe = next((each for each in run.probes if each.probe == name), None)
+    if probe is None or probe.outcome == "skipped":
+        return cell("skipped" if probe else "")
+    outcome, passes, failures = probe.outcome, probe.passes, probe.failures
     if outcome == "pass":
         return cell(f"{passes} pass", "green")
-    failures = sum(result.counts for result in results)
     return cell(f"{failures} {outcome}, {passes} pass" if passes or failures > 1 else outcome, "red")
 
 
-def _throughput(results: Sequence[Result]) -> str:
-    rates = {
-        r.dtype: r.flops_per_second for r in results if r.case.startswith(THROUGHPUT) and r.outcome == "pass"
-    }
+def _throughput(run: RunSummary) -> str:
+    rates = run.flops_per_second
     figures = [f"{rate / 1e12:.3g}" if (rate := rates.get(dtype)) else "-" for dtype in DTYPE_NAMES]
     return " / ".join(figures) if rates else ""
 
 
-def _print_findings(terminal: Terminal, status: Status) -> None:
+def _print_findings(terminal: Terminal, status: StatusSummary) -> None:
     """Print the findings. One that is the same on several GPUs or in several probes is printed once."""
-    groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
-    for found in status.findings:
-        apart = "" if found.source == "probe" and found.severity != "notice" else found.summary
-        groups[found.cause, found.environment, found.blame, found.severity, found.silenced, apart].append(
-            found
-        )
-    for group in groups.values():
+    for group in finding_groups(status.findings):
         first = group[0]
         remarks = [", ".join(dict.fromkeys(found.gpu or "host" for found in group))]
         remarks += [f"environment {first.environment}"] if first.environment else []
         remarks.append(f"for {terse_age(status.time - min(found.since for found in group))}")
         remarks += ["back after a reboot"] if any(found.repeat for found in group) else []
+        remarks += filter(None, [reporters(group)])
         remarks += [f"silenced: {first.silenced}"] if first.silenced else []
         isolation = [f"isolate: {first.isolation}"] if first.isolation else []
         terminal.finding(

@@ -5,9 +5,11 @@ import concurrent.futures
 import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -32,6 +34,7 @@ from gpuwatchd.state.storage.disk import require_state_folder
 from gpuwatchd.state.storage.locks import daemon_lock
 from gpuwatchd.state.storage.opening import apply_history_limits, open_store
 from gpuwatchd.state.storage.status_socket import status_listener
+from gpuwatchd.state.storage.summary_socket import summary_listener
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +42,9 @@ logger = logging.getLogger(__name__)
 _FIRST_SAMPLE_SECONDS = 2
 # Under the 90 s for which systemd waits by default.
 _RELOAD_SECONDS = 60
+# Over what an orderly stop can take, and under the unit's TimeoutStopSec.
+_STOP_SECONDS = 30
+_LIVENESS_SECONDS = 1
 
 Loader = Callable[[], Configuration]
 T = TypeVar("T")
@@ -59,11 +65,12 @@ class _Stopped(BaseException):
 class _Signals:
     """Turns SIGTERM and SIGINT into `_Stopped`, and SIGHUP into a reload."""
 
-    def __init__(self) -> None:
+    def __init__(self, log: LogOutput) -> None:
+        self._log = log
         loop = asyncio.get_running_loop()
         self._stop, self._reload = asyncio.Event(), asyncio.Event()
-        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        loop.add_signal_handler(signal.SIGINT, self._stop.set)
+        loop.add_signal_handler(signal.SIGTERM, self._on_stop)
+        loop.add_signal_handler(signal.SIGINT, self._on_stop)
         loop.add_signal_handler(signal.SIGHUP, self._reload.set)
 
     async def next_reload(self) -> None:
@@ -84,6 +91,18 @@ class _Signals:
         threading.Thread(target=attempt, name="load", daemon=True).start()
         return await self._unless_stopped(asyncio.wrap_future(outcome), timeout)
 
+    def _on_stop(self) -> None:
+        if not self._stop.is_set():
+            threading.Thread(target=self._exit_if_stuck, name="exit", daemon=True).start()
+        self._stop.set()
+
+    def _exit_if_stuck(self) -> None:
+        """Python joins a pool's threads as it exits, and closing waits for a stuck thread's locks."""
+        time.sleep(_STOP_SECONDS)
+        logger.error("a thread did not stop within %d s; exiting without it", _STOP_SECONDS)
+        self._log.flush()
+        os._exit(0)
+
     async def _unless_stopped(self, work: "asyncio.Future[T]", timeout: float | None) -> T:
         stop = asyncio.create_task(self._stop.wait())
         await asyncio.wait((work, stop), timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -102,8 +121,12 @@ def run_daemon(load: Loader) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again on each SIGHUP."""
     # This must happen before the first thread starts.
     share_one_heap()
-    with contextlib.suppress(_Stopped):
-        asyncio.run(_run(load, Notifier(), LogOutput()))
+    log = LogOutput()
+    try:
+        with contextlib.suppress(_Stopped):
+            asyncio.run(_run(load, Notifier(), log))
+    finally:
+        log.flush()
 
 
 def _prepare(configuration: Configuration) -> _Prepared:
@@ -114,7 +137,7 @@ def _prepare(configuration: Configuration) -> _Prepared:
 
 
 async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
-    signals = _Signals()
+    signals = _Signals(log)
     configuration = await signals.abandonable(load)
     log.use(configuration.settings.log_format)
     prepared = await signals.abandonable(lambda: _prepare(configuration))
@@ -132,9 +155,10 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
         listener = resources.enter_context(listening_socket(address)) if address else None
         store = resources.enter_context(contextlib.closing(open_store(configuration)))
         status_socket = resources.enter_context(status_listener(folder))
+        summary_socket = resources.enter_context(summary_listener(folder))
         daemon = _Daemon(prepared, store, notifier, log)
         try:
-            await daemon.start(listener, status_socket)
+            await daemon.start(listener, status_socket, summary_socket)
             while True:
                 notifier.ready()
                 await signals.next_reload()
@@ -149,7 +173,7 @@ async def _run(load: Loader, notifier: Notifier, log: LogOutput) -> None:
 
 
 class _Daemon:
-    """The running daemon: its service, publisher, HTTP server and status socket."""
+    """The running daemon: its service, publisher, HTTP server and sockets."""
 
     def __init__(self, prepared: _Prepared, store: Store, notifier: Notifier, log: LogOutput) -> None:
         self._prepared = prepared
@@ -159,21 +183,32 @@ class _Daemon:
         self._service = Service(prepared.configuration, store, prepared.classifier, publisher)
         self._http = HttpServer(
             {
-                "/": lambda _: publisher.page(self._service.problem()),
+                "/": lambda _: publisher.page(self._problem()),
                 "/metrics": publisher.metrics,
                 HEALTH_PATH: lambda _: self._healthz(),
                 "/api/v1/status": lambda _: publisher.status(),
+                "/api/v1/summary": lambda _: publisher.summary(),
             }
         )
-        self._status_sender: StatusSender | None = None
-        self._watchdog = asyncio.create_task(notifier.feed_watchdog(lambda: self._service.stalled))
+        self._senders: list[StatusSender] = []
+        self._watchdog = asyncio.create_task(
+            notifier.feed_watchdog(lambda: self._service.liveness.watch_has_stalled)
+        )
+        self._stall_watch = asyncio.create_task(self._watch_for_stalls())
 
-    async def start(self, listener: socket.socket | None, status_socket: socket.socket) -> None:
+    async def start(
+        self,
+        listener: socket.socket | None,
+        status_socket: socket.socket,
+        summary_socket: socket.socket | None,
+    ) -> None:
         await asyncio.to_thread(self._publisher.configure, self._prepared.configuration.settings.serving)
         await asyncio.to_thread(self._service.publish)
         self._service.start()
         await asyncio.to_thread(self._service.has_published.wait, _FIRST_SAMPLE_SECONDS)
-        self._status_sender = StatusSender(status_socket, lambda: self._publisher.status().body)
+        self._senders.append(StatusSender(status_socket, lambda: self._publisher.status().body))
+        if summary_socket:
+            self._senders.append(StatusSender(summary_socket, lambda: self._publisher.summary().body))
         self._serve(self._prepared, listener)
 
     async def reload(self, new: _Prepared) -> None:
@@ -205,8 +240,9 @@ class _Daemon:
     async def stop(self) -> None:
         logger.info("stopping")
         self._http.close()
-        if self._status_sender:
-            self._status_sender.close()
+        self._stall_watch.cancel()
+        for sender in self._senders:
+            sender.close()
         await asyncio.to_thread(self._publisher.close)
         await asyncio.to_thread(self._service.stop)
 
@@ -216,10 +252,12 @@ class _Daemon:
         await asyncio.to_thread(self._publisher.configure, settings.serving)
         self._publisher.reload_error = None
         await asyncio.to_thread(apply_history_limits, self._store, prepared.configuration)
-        self._service = await asyncio.to_thread(
+        service = await asyncio.to_thread(
             Service, prepared.configuration, self._store, prepared.classifier, self._publisher
         )
-        self._service.start()
+        service.succeed(self._service)
+        self._service = service
+        service.start()
 
     def _serve(self, prepared: _Prepared, listener: socket.socket | None = None) -> None:
         before, access = self._http.url, prepared.access
@@ -238,6 +276,15 @@ class _Daemon:
         ):
             logger.warning("the token crosses the network unencrypted; set serving.certificate_file")
 
+    async def _watch_for_stalls(self) -> None:
+        """Runs on the event loop, which waits for nothing that could stall the other threads."""
+        while True:
+            self._publisher.note_stall(self._service.liveness.stall())
+            await asyncio.sleep(_LIVENESS_SECONDS)
+
+    def _problem(self) -> str | None:
+        return self._service.liveness.problem()
+
     def _healthz(self) -> Reply:
-        problem = self._service.problem()
+        problem = self._problem()
         return Reply(503, f"{problem}\n".encode()) if problem else Reply(200, b"ok\n")

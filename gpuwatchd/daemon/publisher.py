@@ -10,19 +10,22 @@ from dataclasses import dataclass
 import msgspec
 
 from gpuwatchd.config.serving import ServingSettings
+from gpuwatchd.daemon.stale_status import stale_status
 from gpuwatchd.daemon.systemd import Notifier
 from gpuwatchd.engine.round_runner import RoundRunner
-from gpuwatchd.export.metrics.collector import MetricsCollector
+from gpuwatchd.export.metrics.collector import MetricsCollector, health_family
 from gpuwatchd.export.metrics.families import Family, exposition, family
 from gpuwatchd.export.metrics.rocm_names import rocm_families
 from gpuwatchd.export.metrics.scrapes import Format, Scrapes
 from gpuwatchd.export.metrics.textfile import Textfile
+from gpuwatchd.export.summary import summarize
 from gpuwatchd.export.web.messages import Reply, Request
 from gpuwatchd.export.web.page.document import status_page
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
+from gpuwatchd.model.summary import StatusSummary
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
 
@@ -34,20 +37,32 @@ _RECENT_EVENTS = EventFilter(limit=20)
 
 @dataclass
 class _Published:
-    """One published state. Few clients ask for its JSON or its page, so each is made on first request."""
+    """One published state. Few clients ask for its JSON, summary or page, so each is made on demand."""
 
     status: Status
     records: Sequence[ProbeRecord]
     events: Sequence[Event]
+    families: Sequence[Family]
     scrapes: Scrapes
-    json: Reply | None = None
     page: tuple[str | None, Reply] | None = None
+    json: Reply | None = None
+    summary: StatusSummary | None = None
+
+    def summarized(self) -> StatusSummary:
+        self.summary = self.summary or summarize(self.status, self.records)
+        return self.summary
+
+    def gone_stale(self, stall: str) -> "_Published":
+        status = stale_status(self.status, stall)
+        health = health_family(status)
+        families = [health if each.name == health.name else each for each in self.families]
+        return _Published(status, self.records, self.events, families, Scrapes(families, ()))
 
 
 class Publisher:
     """Keeps the latest state for clients, and passes each new one to the textfile, systemd and the log.
 
-    `metrics`, `status` and `page` take no lock. `publish` must have run once before they are called.
+    `metrics`, `status`, `summary` and `page` take no lock. `publish` must have run once before them.
     """
 
     def __init__(self, store: Store, notifier: Notifier) -> None:
@@ -60,6 +75,11 @@ class Publisher:
         # The formats that scrapers have asked for. Each new state is rendered in them before it is served.
         self._formats: frozenset[Format] = frozenset()
         self._mutex = threading.Lock()
+        # Held only to replace what is served, and never across anything that can block.
+        self._serving = threading.Lock()
+        self._stall: str | None = None
+        # The latest state, and what is served of it. They differ during a stall.
+        self._fresh: _Published | None = None
         self._published: _Published | None = None
 
     def configure(self, settings: ServingSettings) -> None:
@@ -88,14 +108,26 @@ class Publisher:
             flags = {"reload": self.reload_error is None, "store": store_error is None}
             families = self._collector.families(status, records, tallies, sample, flags)
             families += _optional_families(self._settings, status, textfile_error)
-            before = self._published
-            self._published = _Published(
-                status, records, self._recent_events(), Scrapes(families, self._formats)
-            )
+            events, scrapes = self._recent_events(), Scrapes(families, self._formats)
             if textfile:
-                textfile.offer(exposition(families))
-            self._notifier.status(_one_line(status, self.reload_error))
-            _log_changes(before.status if before else None, status)
+                # Rendered now, so that the families have it ready when the other lock is held.
+                exposition(families)
+            with self._serving:
+                self._fresh = _Published(status, records, events, families, scrapes)
+                self._serve(self._fresh)
+
+    def note_stall(self, stall: str | None) -> None:
+        """Serve no `healthy` for as long as there is a `stall`. This works even while `publish` is stuck."""
+        if stall == self._stall:
+            return
+        with self._serving:
+            self._stall = stall
+            if stall:
+                logger.error("%s; no GPU counts as healthy meanwhile", stall)
+            else:
+                logger.info("every loop is working again")
+            if self._fresh:
+                self._serve(self._fresh)
 
     def metrics(self, request: Request) -> Reply:
         wanted = Format.of(request)
@@ -105,19 +137,25 @@ class Publisher:
 
     def status(self) -> Reply:
         published = self._latest()
-        published.json = published.json or Reply(
-            200, msgspec.json.encode(published.status) + b"\n", "application/json"
-        )
+        published.json = published.json or _json_reply(published.status)
         return published.json
+
+    def summary(self) -> Reply:
+        return _json_reply(self._latest().summarized())
 
     def page(self, problem: str | None) -> Reply:
         published = self._latest()
         if published.page is None or published.page[0] != problem:
-            published.page = (
-                problem,
-                status_page(published.status, published.records, published.events, problem),
-            )
+            published.page = (problem, status_page(published.summarized(), published.events, problem))
         return published.page[1]
+
+    def _serve(self, fresh: _Published) -> None:
+        before = self._published
+        self._published = published = fresh.gone_stale(self._stall) if self._stall else fresh
+        if textfile := self._textfile:
+            textfile.offer(exposition(published.families))
+        self._notifier.status(_one_line(published.status, self.reload_error))
+        _log_changes(before.status if before else None, published.status)
 
     def _latest(self) -> _Published:
         assert self._published is not None
@@ -129,6 +167,10 @@ class Publisher:
         except UsageError:
             # A failing database must not keep the GPUs' health from being published.
             return self._published.events if self._published else ()
+
+
+def _json_reply(document: object) -> Reply:
+    return Reply(200, msgspec.json.encode(document) + b"\n", "application/json")
 
 
 def _optional_families(

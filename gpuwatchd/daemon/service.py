@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.full_level import FullLevel
+from gpuwatchd.daemon.liveness import Liveness
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.quick_level import QuickLevel
 from gpuwatchd.daemon.scheduler import Scheduler, Work
@@ -20,6 +21,7 @@ from gpuwatchd.isolate.narrowing import isolate_new_failures
 from gpuwatchd.probing.plan import RoundPlan
 from gpuwatchd.probing.rotation import Rotation
 from gpuwatchd.process.heap import trim_heap
+from gpuwatchd.process.heartbeat import HEARTBEATS
 from gpuwatchd.state.storage.database import Store
 
 logger = logging.getLogger(__name__)
@@ -29,7 +31,6 @@ _POLL_SECONDS = 0.5
 _SHORTEST_SLEEP_SECONDS = 0.05
 _RETRY_SECONDS = 60
 _JOB_LOG_SECONDS = 2.0
-_STALLED_MARGIN_SECONDS = 60
 _STALL_CHECK_SECONDS = 5
 _STOP_SECONDS = 15
 
@@ -45,6 +46,7 @@ class Service:
         self._store = store
         self._classifier = classifier
         self._publisher = publisher
+        self.liveness = Liveness(configuration.settings.telemetry)
         self.has_published = threading.Event()
         self._stop = threading.Event()
         # A round that fails sets this too, to stop its other workers, so it cannot be `_stop` itself.
@@ -57,9 +59,8 @@ class Service:
         self._full = FullLevel(self._engine, self._scheduler)
         self._round_numbers = itertools.count()
         self._threads: list[threading.Thread] = []
-        self._failing: set[str] = set()
         self._revision: int | None = None
-        self._watched = self._next_poll = time.monotonic()
+        self._next_poll = time.monotonic()
 
     def start(self) -> None:
         self._threads = [
@@ -80,27 +81,20 @@ class Service:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    @property
-    def stalled(self) -> bool:
-        """Whether the watch loop has stopped. A hung driver, a stuck GPU or a full disk does not stop it."""
-        limit = 6 * self.configuration.settings.telemetry.timeout + _STALLED_MARGIN_SECONDS
-        return time.monotonic() - self._watched > limit
+    def succeed(self, earlier: "Service") -> None:
+        """Take over from a service that has been stopped."""
+        self.liveness.note_leftovers(earlier.liveness, earlier._threads)
 
     def publish(self) -> None:
         self._publisher.publish(self._engine.rounds, self.configuration.quick_probes)
-
-    def problem(self) -> str | None:
-        """What is wrong with the daemon itself, if anything. A stuck GPU is a condition instead."""
-        if self.stalled:
-            return "the loop that reads the host has stalled"
-        return f"{', '.join(sorted(self._failing))} failed; see the log" if self._failing else None
+        self.liveness.note_published()
 
     def _sleep(self) -> None:
         # Not Event.wait, whose timeout follows the wall clock on Python 3.10.
         time.sleep(max(_SHORTEST_SLEEP_SECONDS, self._next_poll - time.monotonic()))
 
     def _sleep_after_failure(self) -> None:
-        if "probe" in self._failing:
+        if self.liveness.is_failing("probe"):
             self._scheduler.mark(Work.QUICK_ROUND)
             self._stop.wait(min(_RETRY_SECONDS, float(self.configuration.settings.probes.interval)))
 
@@ -118,11 +112,11 @@ class Service:
         try:
             step()
         except Exception:
-            if name not in self._failing:
+            if not self.liveness.is_failing(name):
                 logger.exception("the %s loop failed, and goes on", name)
-            self._failing.add(name)
+            self.liveness.note_outcome(name, failed=True)
         else:
-            self._failing.discard(name)
+            self.liveness.note_outcome(name, failed=False)
 
     def _watch(self) -> None:
         try:
@@ -130,7 +124,7 @@ class Service:
             self._poll()
         finally:
             # A poll that fails still shows that the loop is alive, and a restart would not fix it.
-            self._watched = time.monotonic()
+            self.liveness.note_watched()
 
     def _poll(self) -> None:
         revision = self._store.revision
@@ -155,6 +149,12 @@ class Service:
         self._stop_round = threading.Event()
         if self._stop.is_set() or not self._engine.host.has_sampled:
             return
+        with self.liveness.probing():
+            self._run_what_is_due()
+        # After every sample, not only a round: each answer to `status` leaves a megabyte behind too.
+        trim_heap()
+
+    def _run_what_is_due(self) -> None:
         # A round that comes due during a pause of the host waits for its end.
         scheduled = not self._engine.host.paused and self._scheduler.take(Work.QUICK_ROUND)
         gpus = self._quick.scheduled() if scheduled else self._quick.catching_up()
@@ -166,14 +166,18 @@ class Service:
                 plan, probes=self.configuration.quick_probes, beside_idle_processes=True, rotation=rotation
             )
             inspect = scheduled or self._has_stack_warning()
-            self._quick.note(self._engine.rounds.run(gpus, quick, inspect=inspect, on_change=self._publish))
+            runs = self._engine.rounds.run(gpus, quick, inspect=inspect, on_change=self._publish_progress)
+            self._quick.note(runs)
             self._full.review_again()
         if isolate_new_failures(self._engine, plan):
             self._publish()
         if not self._stop.is_set():
-            self._full.run_what_is_due(plan, self._publish)
-        # After every sample, not only a round: each answer to `status` leaves a megabyte behind too.
-        trim_heap()
+            self._full.run_what_is_due(plan, self._publish_progress)
+
+    def _publish_progress(self) -> None:
+        # A round over many busy GPUs starts no worker, and has no other sign of life.
+        HEARTBEATS.beat()
+        self._publish()
 
     def _has_stack_warning(self) -> bool:
         """Whether a stack check has a warning or worse.
@@ -199,7 +203,7 @@ class Service:
 
     def _publish_if_stalled(self) -> None:
         """Publish while the watch loop is stuck, so that old results still expire."""
-        if time.monotonic() - self._watched > _STALL_CHECK_SECONDS:
+        if self.liveness.seconds_since_watched() > _STALL_CHECK_SECONDS:
             self._publish()
 
     def _publish(self) -> None:

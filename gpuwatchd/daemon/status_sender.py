@@ -1,4 +1,4 @@
-"""Answering `gpuwatchd status` on the state folder's socket."""
+"""Answering `gpuwatchd status` on the state folder's sockets."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ _MAX_SLOW_CLIENTS = 16
 
 
 class StatusSender:
-    """Sends the status as JSON to each client of the socket, without blocking on a slow one."""
+    """Sends the status or its summary as JSON to each client of a socket, without blocking on a slow one."""
 
     def __init__(self, listener: socket.socket, status: Callable[[], bytes]) -> None:
         self._status = status

@@ -54,8 +54,8 @@ class SilenceStatus(Struct, frozen=True, kw_only=True):
     reason: str
 
 
-class Status(Struct, frozen=True, kw_only=True):
-    """The health of a machine and its GPUs, with the findings and results behind it."""
+class HostStatus(Struct, frozen=True, kw_only=True):
+    """The health of a machine and its GPUs, with the findings: all that a status and its summary share."""
 
     schema: int = JSON_SCHEMA
     version: str
@@ -72,6 +72,11 @@ class Status(Struct, frozen=True, kw_only=True):
     findings: tuple[Condition, ...]
     holds: tuple[Hold, ...]
     silences: tuple[SilenceStatus, ...]
+
+
+class Status(HostStatus, frozen=True, kw_only=True):
+    """A HostStatus with the result of every case behind it."""
+
     results: tuple[Result, ...]
     comparisons: tuple[ComparisonStatus, ...] = ()
     baselines: tuple[BaselineStatus, ...] = ()

@@ -6,11 +6,14 @@ import gc
 import msgspec
 
 from gpuwatchd.cli.options import HEALTH_EXIT_HELP, general_options, overrides_of
-from gpuwatchd.cli.status_report import present_status
+from gpuwatchd.cli.status_report import present_status, present_summary
 from gpuwatchd.config.loader import load_configuration
+from gpuwatchd.export.summary import summarize
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.status import Status
+from gpuwatchd.model.summary import StatusSummary
 from gpuwatchd.state.storage.status_socket import fetch_status
+from gpuwatchd.state.storage.summary_socket import fetch_summary
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +25,20 @@ def execute(arguments: argparse.Namespace) -> int:
     # The process is too short-lived to need the garbage collector, which would scan every module on exit.
     gc.disable()
     gc.freeze()
-    answer = fetch_status(load_configuration(overrides_of(arguments)).state_dir)
+    folder = load_configuration(overrides_of(arguments)).state_dir
     try:
-        status = msgspec.json.decode(answer, type=Status)
+        if arguments.json:
+            return present_status(msgspec.json.decode(fetch_status(folder), type=Status), as_json=True)
+        return present_summary(_summary_in(fetch_summary(folder)))
     except msgspec.DecodeError as error:
         raise UsageError(
             f"cannot read the daemon's answer ({error}); restart it if gpuwatchd was upgraded"
         ) from None
-    return present_status(status, as_json=arguments.json)
+
+
+def _summary_in(answer: bytes) -> StatusSummary:
+    try:
+        return msgspec.json.decode(answer, type=StatusSummary)
+    except msgspec.ValidationError:
+        # A daemon of an older release sent the whole status.
+        return summarize(msgspec.json.decode(answer, type=Status))

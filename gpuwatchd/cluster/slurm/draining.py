@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpuwatchd.cluster.slurm.node import Node
-from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.model.status import GpuStatus, HostStatus
 
 _PREFIX = "gpuwatchd: "
 _HOST = "host"
@@ -30,7 +30,7 @@ class Decision:
     reason: str
 
 
-def decide(status: Status, node: Node) -> Decision:
+def decide(status: HostStatus, node: Node) -> Decision:
     ours = "DRAIN" in node.states and node.own_reason and bool(_OWN_REASON.fullmatch(node.reason))
     if not ours and any(state.startswith(_OUT_OF_SERVICE) for state in node.states):
         return Decision("none", f"the node is out of service for someone else's reason: {node.reason}")
@@ -46,7 +46,7 @@ def decide(status: Status, node: Node) -> Decision:
     return Decision("resume", f"a round has passed since the drain for {node.reason.removeprefix(_PREFIX)}")
 
 
-def drain_reason(status: Status) -> str:
+def drain_reason(status: HostStatus) -> str:
     """List each critical cause with its cards. A partition is named by its card, which outlives it."""
     cards = {gpu.id: gpu.pci_address for gpu in status.gpus}
     places: dict[str, set[str]] = {}
@@ -59,7 +59,7 @@ def drain_reason(status: Status) -> str:
     return _PREFIX + ("; ".join(faults) or f"failed on {_HOST}")
 
 
-def _doubt(status: Status, node: Node) -> str | None:
+def _doubt(status: HostStatus, node: Node) -> str | None:
     if others := node.states - _RESUMABLE:
         return f"it is also {'+'.join(sorted(others))}"
     if any(not hold.for_job for hold in status.holds):
@@ -81,7 +81,7 @@ def _doubt(status: Status, node: Node) -> str | None:
     return next(filter(None, doubts), None)
 
 
-def _doubt_about(gpu: GpuStatus, status: Status, drained: int) -> str | None:
+def _doubt_about(gpu: GpuStatus, status: HostStatus, drained: int) -> str | None:
     """Why this GPU keeps the node drained, or None.
 
     A broken environment would not have drained the node, and so does not keep it drained.

@@ -8,16 +8,16 @@ from gpuwatchd.cluster.slurm.draining import Decision, decide
 from gpuwatchd.cluster.slurm.node import Controller
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.status import Status
-from gpuwatchd.state.storage.status_socket import fetch_status
+from gpuwatchd.model.status import HostStatus
+from gpuwatchd.state.storage.summary_socket import fetch_summary
 
 _STALE_AFTER_INTERVALS = 3
 _STALE_MARGIN_SECONDS = 120
 
 
-def daemon_status(configuration: Configuration) -> Status:
+def daemon_status(configuration: Configuration) -> HostStatus:
     try:
-        status = msgspec.json.decode(fetch_status(configuration.state_dir), type=Status)
+        status = msgspec.json.decode(fetch_summary(configuration.state_dir), type=HostStatus)
     except msgspec.DecodeError as error:
         raise UsageError(
             f"cannot read the daemon's answer ({error}); restart it if gpuwatchd was upgraded"
@@ -28,7 +28,7 @@ def daemon_status(configuration: Configuration) -> Status:
     return status
 
 
-def check_health(status: Status, controller: Controller, *, resume: bool, dry_run: bool) -> Decision:
+def check_health(status: HostStatus, controller: Controller, *, resume: bool, dry_run: bool) -> Decision:
     # Every node runs this at the same moment, so do not query the controller when no action can follow.
     if status.health == "unknown" or (status.health != "failed" and not resume):
         return Decision("none", f"the verdict is {status.health}")

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from gpuwatchd.cluster.slurm.health_check import daemon_status
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.model.records import Hold
-from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.model.status import GpuStatus, HostStatus
 from gpuwatchd.state.pauses import pause_of
 from gpuwatchd.state.storage.locks import gpu_lock
 
@@ -19,7 +19,9 @@ _START_SECONDS = 5
 _POLL_SECONDS = 0.5
 
 
-def overdue_gpus(status: Status, released: Sequence[Hold], remaining: Sequence[Hold], age: float) -> set[str]:
+def overdue_gpus(
+    status: HostStatus, released: Sequence[Hold], remaining: Sequence[Hold], age: float
+) -> set[str]:
     """The GPUs that a job has just freed, that missed a round, and that have not passed one within `age`."""
     return {
         gpu.id
@@ -51,7 +53,7 @@ def _has_passed(gpu: GpuStatus, since: float) -> bool:
     return gpu.missing_evidence is None and (gpu.last_passed or 0) > since
 
 
-def probed_since(status: Status, gpus: Collection[str], since: float) -> set[str]:
+def probed_since(status: HostStatus, gpus: Collection[str], since: float) -> set[str]:
     return {
         gpu.id for gpu in status.gpus if gpu.id in gpus and not gpu.waiting and (gpu.last_probed or 0) > since
     }

@@ -82,6 +82,15 @@ def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Family]
     )
 
 
+def health_family(status: Status) -> Family:
+    return family(
+        "gpu_health",
+        "Each GPU's health. Exactly one state is 1.",
+        ["gpu", "state"],
+        (([gpu.id, state], gpu.health == state) for gpu in status.gpus for state in HEALTH_STATES),
+    )
+
+
 def _gpu_families(status: Status) -> Iterator[Family]:
     gpus = status.gpus
     yield family(
@@ -90,12 +99,7 @@ def _gpu_families(status: Status) -> Iterator[Family]:
         ["gpu", "vendor", "name", "index", "uuid", "arch", "driver", "vbios"],
         (([g.id, g.vendor, g.name, g.index, g.uuid, g.arch, g.driver, g.vbios], 1) for g in gpus),
     )
-    yield family(
-        "gpu_health",
-        "Each GPU's health. Exactly one state is 1.",
-        ["gpu", "state"],
-        (([gpu.id, state], gpu.health == state) for gpu in gpus for state in HEALTH_STATES),
-    )
+    yield health_family(status)
     yield family("gpu_paused", "1 while a hold covers the GPU.", ["gpu"], (([g.id], g.paused) for g in gpus))
     yield family(
         "gpu_waiting",

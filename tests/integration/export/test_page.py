@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 import msgspec
 from msgspec.structs import replace
 
+from gpuwatchd.export.summary import summarize
 from gpuwatchd.export.web.page.document import status_page
 from gpuwatchd.model.records import Event, ProbeRecord
 from gpuwatchd.model.status import Status
@@ -35,7 +36,7 @@ def everything(word):
     place = {"gpu": word, "environment": word}
     case = {"probe": word, "case": word}
     found = {"cause": word, "blame": "stack", "severity": "warning", "summary": word, "advice": word, **place}
-    times = {"since": 0, "last_seen": 0, "source": "probe", "cleared_by": []}
+    times = {"since": 0, "last_seen": 0, "source": "probe", "cleared_by": [], "sources": ["probe", "stack"]}
     rates = {
         "flops_per_second_before": 2,
         "flops_per_second_after": 1,
@@ -44,9 +45,24 @@ def everything(word):
     }
     speed = {**place, **case, **rates, "shape": {}, "pace": "slower", "ratio": 0.5, "low": 0.48, "high": 0.52}
     compared = {**place, "verdict": "regressed", "summary": word, "compared": 400, "speeds": [speed]}
-    result = {**place, **case, "outcome": "wrong_result", "message": word}
-    run = {**place, "probe": word, "outcome": "wrong_result", "stack": "", "results": [result]}
-    records = msgspec.convert([{**run, "finished": 990}, {**run, "finished": 700}], list[ProbeRecord])
+    results = [
+        {**place, "probe": probe, "case": word, "outcome": "wrong_result", "message": word}
+        for probe in (word, "old")
+    ]
+    runs = [
+        {
+            **place,
+            "probe": each["probe"],
+            "outcome": "wrong_result",
+            "stack": "",
+            "results": [each],
+            "finished": finished,
+        }
+        for each, finished in zip(results, (990, 700), strict=True)
+    ]
+    records = msgspec.convert(runs, list[ProbeRecord])
+    faults = [{"cause": word, "summary": word, "since": since} for since in (100, 400)]
+    gpu = {"id": word, "vendor": "amd", "name": word, "health": "unknown", "missing_evidence": word}
     stack = [{"key": word, "before": word, "after": None}]
     status = {
         "version": word,
@@ -55,13 +71,13 @@ def everything(word):
         "health": "unknown",
         "basis": "probes",
         "notes": [word],
-        "gpus": [{"id": word, "vendor": "amd", "name": word, "health": "unknown", "missing_evidence": word}],
+        "gpus": [{**gpu, "recent_faults": faults}],
         "unmanaged": [{"id": word, "vendor": "amd", "name": word, "state_reason": word}],
         "environments": [{"name": word, "torch": word}],
         "findings": [{**found, **times, "evidence": [word], "isolation": word, "silenced": word}],
         "holds": [{"name": word, "by": word, "reason": word, "since": 0, "until": 1600}],
         "silences": [{"cause": word, "case": word, "reason": word, **place}],
-        "results": [result],
+        "results": results,
         "comparisons": [{**compared, "stack": stack}, {**compared, "stack": stack, "accepted_by": word}],
         "baselines": [{**place, "taken": 0, "measured": 0, "owes_comparison": True}],
     }
@@ -69,8 +85,12 @@ def everything(word):
     return msgspec.convert(status, Status), records, [msgspec.convert(event, Event)]
 
 
+def reply_of(status, records, events, problem=None):
+    return status_page(summarize(status, records), events, problem)
+
+
 def page_of(word, problem=None):
-    return Page(status_page(*everything(word), problem).body.decode())
+    return Page(reply_of(*everything(word), problem).body.decode())
 
 
 def test_no_text_adds_markup():
@@ -89,7 +109,9 @@ def test_comparisons_holds_and_the_daemons_own_trouble_are_told():
         "0.50 times its speed (0.48 to 0.52)Accepted by w.",
         "still to come for w in w",
         "in 10 min",
-        "10 s agow 1 wrong_result, 0 passw 1 wrong_result, 0 pass 5 min ago",
+        "10 s agow 1 wrong_result, 0 passold 1 wrong_result, 0 pass 5 min ago",
+        "in 30 days: 2 w; latest 10 min ago",
+        "reported by probe, stack",
     ):
         assert words in text
     assert text.count("See gpuwatchd baseline") == 1
@@ -102,8 +124,8 @@ def test_a_line_break_in_a_value_becomes_a_space():
 
 def test_empty_sections_and_columns_are_left_out():
     status, _, _ = everything("w")
-    lists = ("gpus", "unmanaged", "findings", "holds", "silences", "comparisons", "baselines")
-    source = status_page(replace(status, **dict.fromkeys(lists, ())), [], [], None).body.decode()
+    lists = ("gpus", "unmanaged", "findings", "holds", "silences", "results", "comparisons", "baselines")
+    source = reply_of(replace(status, **dict.fromkeys(lists, ())), [], []).body.decode()
     assert re.findall("<h2>(.*)</h2>", source) == ["Recent events", "Environments"]
     assert re.findall("<th>(.*?)</th>", source) == ["Name", "torch"]
     assert "No managed GPU" in source
@@ -115,14 +137,14 @@ def test_long_lists_are_cut_and_the_rest_is_counted():
     findings = tuple(replace(status.findings[0], cause=f"cause{number}") for number in range(53))
     comparison = replace(status.comparisons[0], stack=status.comparisons[0].stack * 14)
     status = replace(status, findings=findings, comparisons=(comparison,))
-    text = Page(status_page(status, records, events, None).body.decode()).text
+    text = Page(reply_of(status, records, events).body.decode()).text
     assert (text.count("What to do"), text.count("w → none")) == (50, 12)
     assert "gpuwatchd status shows 3 more." in text
     assert "and 2 more" in text
 
 
 def test_the_policy_has_the_hash_of_the_style_as_it_is_served():
-    reply = status_page(*everything("w"), None)
+    reply = reply_of(*everything("w"))
     style = re.search(b"<style>(.*)</style>", reply.body, re.DOTALL)[1]
     digest = base64.b64encode(hashlib.sha256(style).digest()).decode()
     assert f"style-src 'sha256-{digest}';" in dict(reply.headers)["Content-Security-Policy"]

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import jinja2
 
+from gpuwatchd.export.summary import finding_groups
 from gpuwatchd.export.web.messages import Reply
 from gpuwatchd.export.web.page import view
 from gpuwatchd.model.ages import age
-from gpuwatchd.model.records import Event, ProbeRecord
-from gpuwatchd.model.status import Status
+from gpuwatchd.model.records import Event
+from gpuwatchd.model.summary import StatusSummary
 from gpuwatchd.model.text import printable
 
 
@@ -40,7 +41,9 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     extensions=["jinja2.ext.do"],
 )
-_TEMPLATES.filters.update(age=age, as_text=_as_text, local_time=view.local_time)
+_TEMPLATES.filters.update(
+    age=age, as_text=_as_text, finding_groups=finding_groups, local_time=view.local_time
+)
 
 _STYLE_HASH = base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()
 _POLICY = (
@@ -50,11 +53,9 @@ _POLICY = (
 _HEADERS = (("Content-Security-Policy", _POLICY), ("Referrer-Policy", "no-referrer"))
 
 
-def status_page(
-    status: Status, records: Sequence[ProbeRecord], events: Sequence[Event], problem: str | None
-) -> Reply:
+def status_page(status: StatusSummary, events: Sequence[Event], problem: str | None) -> Reply:
     """Render the page. `problem` is what is wrong with the daemon itself, if anything."""
     page = _TEMPLATES.get_template("status.html").render(
-        status=status, records=records, events=events, problem=problem, style=_STYLE, view=view
+        status=status, events=events, problem=problem, style=_STYLE, view=view
     )
     return Reply(200, page.encode(), "text/html; charset=utf-8", _HEADERS)

@@ -3,14 +3,14 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from gpuwatchd.export.summary import fault_counts, reporters
 from gpuwatchd.model.ages import age
 from gpuwatchd.model.baselines import ComparisonStatus
 from gpuwatchd.model.findings import HEALTH_STATES
-from gpuwatchd.model.records import Condition, Event, Hold, ProbeRecord
-from gpuwatchd.model.results import Result
-from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.model.records import Condition, Event, Hold
+from gpuwatchd.model.status import GpuStatus
+from gpuwatchd.model.summary import ProbeSummary, RunSummary, StatusSummary
 
 _GIB = 1 << 30
 _SAME_ROUND_SECONDS = 120
@@ -20,13 +20,13 @@ def local_time(unix_time: float, pattern: str) -> str:
     return time.strftime(pattern, time.localtime(unix_time))
 
 
-def health_counts(status: Status) -> str:
+def health_counts(status: StatusSummary) -> str:
     """How many GPUs are in each state, worst first, as in "1 failed, 7 healthy"."""
     counts = Counter(gpu.health for gpu in status.gpus)
     return ", ".join(f"{counts[health]} {health}" for health in reversed(HEALTH_STATES) if counts[health])
 
 
-def gpu_causes(gpu: GpuStatus, status: Status) -> list[str]:
+def gpu_causes(gpu: GpuStatus, status: StatusSummary) -> list[str]:
     """The causes of the warnings and critical findings on a GPU, its card, its partitions or the host."""
     family = {None, gpu.id, gpu.parent, *(each.id for each in status.gpus if each.parent == gpu.id)}
     causes = (found.cause for found in status.findings if found.gpu in family and found.severity != "notice")
@@ -44,6 +44,14 @@ def gpu_remarks(gpu: GpuStatus) -> list[str]:
     return list(dict.fromkeys(filter(None, remarks)))
 
 
+def gpu_faults(gpu: GpuStatus, now: float) -> str | None:
+    if not gpu.recent_faults:
+        return None
+    return (
+        f"in 30 days: {fault_counts(gpu.recent_faults)}; latest {age(now - gpu.recent_faults[-1].since)} ago"
+    )
+
+
 def gpu_load(gpu: GpuStatus) -> list[str]:
     """Those of utilization, memory, temperature and power that could be read."""
     readings = gpu.readings
@@ -59,17 +67,6 @@ def gpu_load(gpu: GpuStatus) -> list[str]:
     return parts
 
 
-def finding_groups(status: Status) -> list[list[Condition]]:
-    """The findings, with those that are the same on several GPUs in one group."""
-    groups: dict[tuple[object, ...], list[Condition]] = defaultdict(list)
-    for found in status.findings:
-        # One fault fails several probes, each with a summary of its own.
-        summary = "" if found.source == "probe" and found.severity != "notice" else found.summary
-        key = (found.cause, found.environment, found.blame, found.severity, found.silenced, summary)
-        groups[key].append(found)
-    return list(groups.values())
-
-
 def finding_remarks(group: Sequence[Condition], now: float) -> list[str]:
     """Where a group of findings applies, whose problem it is and how long it has lasted."""
     first = group[0]
@@ -79,18 +76,19 @@ def finding_remarks(group: Sequence[Condition], now: float) -> list[str]:
         f"blame: {first.blame}",
         f"for {age(now - min(found.since for found in group))}",
         "back after a reboot" if any(found.repeat for found in group) else None,
+        reporters(group),
         first.silenced and f"silenced: {first.silenced}",
     )
     return list(filter(None, remarks))
 
 
-def pending_comparisons(status: Status) -> list[str]:
+def pending_comparisons(status: StatusSummary) -> list[str]:
     """Each "GPU in environment" whose stack has changed and has not been compared yet."""
     pending = (each for each in status.baselines if each.owes_comparison)
     return list(dict.fromkeys(f"{each.gpu} in {each.environment}" for each in pending))
 
 
-def comparison_groups(status: Status) -> list[list[ComparisonStatus]]:
+def comparison_groups(status: StatusSummary) -> list[list[ComparisonStatus]]:
     """The comparisons by environment and change of stack, since one upgrade usually reaches every GPU."""
     groups: dict[tuple[object, ...], list[ComparisonStatus]] = defaultdict(list)
     for each in status.comparisons:
@@ -104,41 +102,21 @@ def hold_end(hold: Hold, now: float) -> str:
     return "with its job" if hold.for_job else "on resume"
 
 
-@dataclass(frozen=True)
-class LastProbes:
-    """The latest run of each probe on one GPU in one environment."""
-
-    gpu: str
-    environment: str
-    records: Sequence[ProbeRecord]
-
-    @property
-    def finished(self) -> float:
-        return max(record.finished for record in self.records)
-
-    @property
-    def failures(self) -> list[Result]:
-        return [result for record in self.records for result in record.results if result.counts]
-
-    def is_from_earlier_round(self, record: ProbeRecord) -> bool:
-        """True of the full level's probes most of the time, as they run far less often."""
-        return self.finished - record.finished > _SAME_ROUND_SECONDS
+def last_finished(run: RunSummary) -> float | None:
+    return max(filter(None, (probe.finished for probe in run.probes)), default=None)
 
 
-def last_probes(records: Sequence[ProbeRecord]) -> list[LastProbes]:
-    groups: dict[tuple[str, str], list[ProbeRecord]] = defaultdict(list)
-    for record in records:
-        groups[record.gpu, record.environment].append(record)
-    return [LastProbes(gpu, environment, group) for (gpu, environment), group in groups.items()]
+def is_from_earlier_round(probe: ProbeSummary, run: RunSummary) -> bool:
+    """True of the full level's probes most of the time, as they run far less often."""
+    return probe.finished is not None and (last_finished(run) or 0) - probe.finished > _SAME_ROUND_SECONDS
 
 
-def case_counts(record: ProbeRecord) -> str:
+def case_counts(probe: ProbeSummary) -> str:
     """How a probe's cases ended, as in "1 wrong_result, 7 pass"."""
-    if record.outcome == "skipped":
+    if probe.outcome == "skipped":
         return "skipped"
-    passes = sum(result.outcome == "pass" for result in record.results)
-    failures = sum(result.counts for result in record.results)
-    return f"{failures} {record.outcome}, {passes} pass" if failures else f"{passes} pass"
+    passes = f"{probe.passes} pass"
+    return f"{probe.failures} {probe.outcome}, {passes}" if probe.failures else passes
 
 
 def event_details(event: Event) -> list[str]:
