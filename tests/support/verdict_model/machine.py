@@ -85,7 +85,9 @@ class Verdicts(RuleBasedStateMachine):
     def a_whole_round_runs(self, how):
         self.run_round(how[0])
 
-    @rule(how=one_of((("one",), ("two",), (AD_HOC,), ("two", AD_HOC), CONFIGURED), LEVELS, (None, *SLOTS[:2])))
+    @rule(
+        how=one_of((("one",), ("two",), (AD_HOC,), ("two", AD_HOC), CONFIGURED), LEVELS, (None, *SLOTS[:2]))
+    )
     def a_narrowed_check_runs(self, how):
         environments, level, slot = how
         self.run_round(level, environments, slot)
@@ -297,7 +299,9 @@ class Verdicts(RuleBasedStateMachine):
             return
         runs = watcher.probe(chosen, level, slot)
         watcher.record(runs, chosen, watcher.state)
-        for card in {id(card): card for run in runs if not run.unfinished and (card := self.world.card_at(run.gpu.id))}.values():
+        for card in {
+            id(card): card for run in runs if not run.unfinished and (card := self.world.card_at(run.gpu.id))
+        }.values():
             self.note_what_probes_show(card, level, environments, is_rushed)
         if (level, environments, slot) != ("quick", CONFIGURED, None):
             self.check_that_less_evidence_is_no_worse(level)
@@ -313,7 +317,9 @@ class Verdicts(RuleBasedStateMachine):
         # With no environment that could say otherwise, a card is taken at its numbers.
         if all(errors[name] or world.is_wrong(card, name) for name in CONFIGURED):
             self.shown.add((serial, "silent_corruption"))
-        passing = [name for name in environments if not (is_rushed or errors[name] or world.is_wrong(card, name))]
+        passing = [
+            name for name in environments if not (is_rushed or errors[name] or world.is_wrong(card, name))
+        ]
         if passing:
             self.load_passed[serial] = self.load_seen[serial]
         # The probes of the full level may pass in one run, and those of the quick level in a later one.
@@ -325,7 +331,9 @@ class Verdicts(RuleBasedStateMachine):
     def check_that_less_evidence_is_no_worse(self, level):
         if new := self.criticals(self.watcher.state) - self.critical:
             whole, chosen = self.before.copy(), configuration(exclude=self.exclude)
-            self.watcher.record(self.watcher.probe(chosen, "full" if level == "full" else "quick"), chosen, whole)
+            self.watcher.record(
+                self.watcher.probe(chosen, "full" if level == "full" else "quick"), chosen, whole
+            )
             assert new <= self.criticals(whole), f"rule 3: only the narrowed run raises {new}"
 
     def serial_of(self, state, gpu):
@@ -357,7 +365,9 @@ class Verdicts(RuleBasedStateMachine):
             if cause in HARDWARE_FAULTS:
                 assert cause in cleared, f"rule 4: {cause} of {serial} ended with no event"
                 is_new_boot = cause == "gpu_lost" and self.load_seen[serial][0] != self.world.boots
-                assert (serial, cause) in self.may_end or is_new_boot, f"rule 4: {cause} of {serial} ended early"
+                assert (serial, cause) in self.may_end or is_new_boot, (
+                    f"rule 4: {cause} of {serial} ended early"
+                )
         for serial, boots in self.bad_boots.items():
             assert len(boots) < 2 or (serial, "ecc_uncorrectable") not in ended, "rule 4: a repeat ended"
 
@@ -375,7 +385,9 @@ class Verdicts(RuleBasedStateMachine):
         for gpu in self.watcher.status().gpus:
             serial = self.serial_of(self.watcher.state, gpu.id)
             if gpu.health == "healthy":
-                assert self.load_passed.get(serial) == self.load_seen[serial], f"rule 1: {gpu.id} has not passed"
+                assert self.load_passed.get(serial) == self.load_seen[serial], (
+                    f"rule 1: {gpu.id} has not passed"
+                )
                 assert serial not in self.unproven, f"rule 1: {gpu.id} has not passed the full level"
             if gpu.parent is None and any((serial, cause) in critical for cause in HARDWARE_FAULTS):
                 assert gpu.health == "failed", f"rule 4: the fault of {gpu.id} does not show"

@@ -28,7 +28,12 @@ MUTANTS = {
     "maintenance counts": ("rule 2", maintenance, "windows", lambda step: []),
     "one environment's word drains": ("rule [23]", blame, "_is_confirmed", lambda *_: True),
     "a narrowed run lacks controls": ("rule [23]", probes, "context_of", _without_other_environments),
-    "stalls add up": ("rule 2", stalls, "_LIMITS", _limits("gpu_hang", samples=1, seconds=120, longest_gap=1e9)),
+    "stalls add up": (
+        "rule 2",
+        stalls,
+        "_LIMITS",
+        _limits("gpu_hang", samples=1, seconds=120, longest_gap=1e9),
+    ),
     "one unknown error is a loss": (
         "rule 2",
         stalls,

@@ -1,9 +1,6 @@
 """What time, reboots and moved cards do to the state."""
 
 import pytest
-from gpuwatchd.state.conditions.evidence import KernelLogRead, Sampled
-from gpuwatchd.state.conditions.step import Step
-from gpuwatchd.state.storms import close_storms, note_occurrences
 from msgspec.structs import replace
 
 from gpuwatchd.config.loader import Overrides, load_configuration
@@ -16,8 +13,11 @@ from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.state import State
 from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.state.conditions.evidence import KernelLogRead, Sampled
+from gpuwatchd.state.conditions.step import Step
 from gpuwatchd.state.inventory import expected_gpus
 from gpuwatchd.state.resuming import expire_pauses, pauses_without_job
+from gpuwatchd.state.storms import close_storms, note_occurrences
 from gpuwatchd.state.transaction import Transaction
 from tests.support.doubles.sysfs import Sysroot
 
@@ -33,7 +33,9 @@ def look(state, *gpus, now=0, boot="boot"):
     transaction = Transaction(state, now, boot)
     transaction.apply(Sampled(sample, Settings()))
     listed = expected_gpus(state, sample)
-    transaction.apply(KernelLogRead(lines=(), at_end=True, gpus=listed, uptime_seconds=None, settings=Settings()))
+    transaction.apply(
+        KernelLogRead(lines=(), at_end=True, gpus=listed, uptime_seconds=None, settings=Settings())
+    )
     shown = {gpu.id for gpu in listed}
     return {(each.gpu, each.cause): each.severity for each in state.conditions.values() if each.gpu in shown}
 
@@ -98,7 +100,9 @@ def test_a_reset_that_never_ends_turns_critical():
 
 def test_a_driver_call_that_stays_stuck_turns_critical():
     state = State()
-    severities = [look(state, card(A, state="hung"), now=now)[A, "gpu_hang"] for now in (0, 15, 30, 100, 115, 130)]
+    severities = [
+        look(state, card(A, state="hung"), now=now)[A, "gpu_hang"] for now in (0, 15, 30, 100, 115, 130)
+    ]
     assert severities == ["warning"] * 5 + ["critical"]
 
 
@@ -125,7 +129,9 @@ def test_a_slurm_jobs_hold_ends_with_the_job(tmp_path):
         }
     )
     for now, left in ((30, ["1", "2", "22"]), (90, ["1", "22"])):
-        expire_pauses(Transaction(state, now, "boot"), pauses_without_job(list(state.holds.values()), tmp_path))
+        expire_pauses(
+            Transaction(state, now, "boot"), pauses_without_job(list(state.holds.values()), tmp_path)
+        )
         assert [hold.name for hold in state.holds.values()] == left
 
 

@@ -29,7 +29,9 @@ class Timeline:
     def pass_time(self, now, boot="first"):
         """Record a sample without GPUs and an empty kernel log, so that no reading decides anything."""
         self.apply(now, Sampled(HostSample(taken=now, gpus=(), boot_id=boot), Settings()), boot)
-        self.apply(now, KernelLogRead(lines=(), at_end=True, gpus=(), uptime_seconds=None, settings=Settings()), boot)
+        self.apply(
+            now, KernelLogRead(lines=(), at_end=True, gpus=(), uptime_seconds=None, settings=Settings()), boot
+        )
 
     def read(self, now, source, *findings, assessed=True):
         self.at(now).follow_readings(source, findings, lambda _: assessed)
