@@ -10,8 +10,8 @@ ARGS ?=
 # The Python and the architecture of the machine that a bundle is for. By default, this one's.
 PYTHON_VERSION ?=
 MACHINE ?=
-# `comparisons` and `soak` take half an hour each, so they run only when named.
-BENCHMARKS ?= $(filter-out comparisons soak,$(basename $(notdir $(wildcard benchmarks/*.py))))
+# `comparisons`, `soak` and `verdicts` take up to half an hour each, so they run only when named.
+BENCHMARKS ?= $(filter-out comparisons soak verdicts,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check

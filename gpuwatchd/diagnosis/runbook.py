@@ -21,6 +21,9 @@ One entry for each `cause` that a finding, a metric or an alert can carry. Link 
 | `host` | how the machine, the scheduler or the container is set up |
 | `workload` | the job's own code or data |
 | `undetermined` | the text alone does not say; the entry tells how to find out |
+
+After a critical `hardware` fault, the card must also pass the
+[full level](health.md#return-a-card-to-service).
 """
 _CLEARING: dict[Clearing, str] = {
     "reading": "a good reading",

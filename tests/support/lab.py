@@ -5,6 +5,7 @@ import http.client
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import sqlite3
@@ -206,6 +207,16 @@ class Lab:
         entry |= {"python": str(worker.executable), "env": worker.variables}
         self.python = self.interpreters["lab"]
         return worker
+
+    def make_ad_hoc(self, name):
+        """Take an environment out of the configuration, and return the options that name it instead."""
+        entry = next(each for each in self.settings["environment"] if each["name"] == name)
+        self.settings["environment"].remove(entry)
+        variables = " ".join(f"{key}={shlex.quote(value)}" for key, value in entry["env"].items())
+        python = self.folder / f"{name}-python"
+        write(python, f'#!/bin/sh\n{variables} exec {shlex.quote(entry["python"])} "$@"')
+        python.chmod(0o755)
+        return ["--python", str(python), *(["--user", entry["user"]] if "user" in entry else [])]
 
     def add_amd(self, **details):
         card = self.root.add_amd_card(**details)

@@ -111,15 +111,11 @@ def test_no_more_gpus_are_probed_at_once_than_the_limit(lab):
 
 
 @pytest.mark.parametrize(
-    ("second_environment", "as_command", "verdict"),
-    [
-        (False, False, ("failed", "driver")),
-        (True, False, ("degraded", "stack")),
-        (False, True, ("degraded", "stack")),
-    ],
+    ("second_environment", "as_command"),
+    [(False, False), (True, False), (False, True)],
     ids=["the host's only Python", "beside a working one", "a lone container"],
 )
-def test_one_bad_environment_drains_nothing(lab, second_environment, as_command, verdict):
+def test_one_bad_environment_drains_nothing(lab, second_environment, as_command):
     lab.add_nvidia()
     if as_command:
         lab.settings["environment"][0]["command"] = ["env", lab.settings["environment"][0].pop("python")]
@@ -127,14 +123,15 @@ def test_one_bad_environment_drains_nothing(lab, second_environment, as_command,
         lab.add_environment("sound", python=sys.executable)
     lab.python.plant("init", "throw", text=CUDA_999)
     status = lab.check()
-    assert (status["health"], finding(status, "driver_init_failed")["blame"]) == verdict
+    assert (status["health"], finding(status, "driver_init_failed")["blame"]) == ("degraded", "stack")
 
 
 def test_a_case_that_hung_a_gpu_stays_suspended_until_it_is_cleared(lab):
     card = lab.add_amd()
     lab.settings["silence"].append({"case": "vocab50257-*", "reason": "leaves one case in bf16"})
     struck = lab.python.plant(LOSS, "hang", dtype="bfloat16")
-    assert finding(lab.check("--timeout", "3s"), "gpu_hang")["severity"] == "warning"
+    lab.configure("probes", timeout="3s")
+    assert finding(lab.check(), "gpu_hang")["severity"] == "warning"
     status = lab.check()
     suspended = [result["case"] for result in status["results"] if "suspended" in (result["message"] or "")]
     assert (status["exit"], suspended, struck()) == (1, ["vocab16-bf16"], 2)
@@ -242,8 +239,9 @@ def test_a_gpu_that_hangs_in_everything_is_not_hung_again(lab):
     lab.add_amd()
     lab.settings["silence"] = []
     hangs = [lab.python.plant(operator, "hang") for operator in ("mm", "bmm", LOSS)]
+    lab.configure("probes", timeout="2s")
     for _ in range(2):
-        status = lab.check("--timeout", "2s")
+        status = lab.check()
         assert (causes(status), sum(struck() for struck in hangs)) == ({"gpu_hang"}, 4)
 
 

@@ -13,6 +13,7 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event, Hold
+from gpuwatchd.state.conditions.step import Step
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
 from gpuwatchd.state.storage.salvage import DAMAGE_CAUSE
@@ -104,7 +105,8 @@ def open_store(tmp_path):
 
 def filled(store):
     with open_transaction(store, "boot") as transaction:
-        transaction.raise_condition(finding("silent_corruption", gpu="0000:1a:00.0"), "probe")
+        step = Step(transaction.state, transaction.now, transaction.boot_id)
+        step.raise_condition(finding("silent_corruption", gpu="0000:1a:00.0"), "probe")
         transaction.state.holds["fan|"] = Hold(name="fan", by="root", since=transaction.now)
         transaction.state.count("probe_runs", 5, gpu="a")
         transaction.state.new_events += [

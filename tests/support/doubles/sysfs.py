@@ -6,6 +6,7 @@ card.start_job(root.add_process(4242, user="ada"))
 card.write("ras/umc_err_count", "ue: 1\\nce: 0")
 """
 
+import contextlib
 import os
 import shutil
 import struct
@@ -73,7 +74,10 @@ class PciDevice:
             (self.path / name).unlink()
 
     def bind(self, driver: str | None) -> None:
-        (self.path / "driver").unlink(missing_ok=True)
+        # sysfs numbers its entries in turn, where a disk would give the next link this one's inode.
+        with contextlib.suppress(FileNotFoundError):
+            bound = self.path / "driver"
+            bound.rename(self.root.path / f".unbound-{bound.lstat().st_ino}")
         self.write("uevent", f"DRIVER={driver}\n{self._event}" if driver else self._event)
         if driver:
             folder = self.root.path / "sys/bus/pci/drivers" / driver
@@ -132,6 +136,14 @@ class AmdCard(PciDevice):
                 properties + "min_bandwidth 0\nmax_bandwidth 0\nflags 1",
             )
         self.root.topology_changed()
+
+    def repartition(self, partitions: int, first_id: int) -> None:
+        """As from Linux 6.18, KFD gives each partition its own id, and the PCI device keeps the card's."""
+        known = dict(line.split() for line in (self.nodes[0] / "properties").read_text().splitlines())
+        model = int(known["device_id"]), int(known["gfx_target_version"])
+        self._leave_kfd()
+        self.nodes = [self.root._add_node(self, n, *model, first_id + n) for n in range(partitions)]
+        self.link_xgmi()
 
     def bind(self, driver: str | None) -> None:
         super().bind(driver)

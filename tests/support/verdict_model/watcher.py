@@ -10,6 +10,7 @@ from gpuwatchd.config.loader import Configuration
 from gpuwatchd.config.settings import Settings
 from gpuwatchd.engine.probe_records import record_probe_run
 from gpuwatchd.engine.status import HealthReport
+from gpuwatchd.machines.folders import StateFolder
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.results import MULTI_GPU
@@ -35,6 +36,7 @@ def configuration(environments=CONFIGURED, exclude=(), is_rushed=False):
     return Configuration(
         file=Path("config.toml"),
         settings=Settings(exclude=exclude),
+        state_folder=StateFolder(top=Path("never-opened"), purpose="observe"),
         environments=tuple(Environment(name=name, kind="python", argv=(name,)) for name in environments),
         environment_names=frozenset((*CONFIGURED, *environments)),
         ad_hoc_environments=frozenset(environments) - set(CONFIGURED),

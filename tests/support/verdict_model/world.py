@@ -14,7 +14,7 @@ from gpuwatchd.probing.runner import skipped_probe_run
 SLOTS = ("0000:1a:00.0", "0000:1b:00.0", "0000:1c:00.0")
 KERNEL_LINES = {
     "fell off the bus": "NVRM: Xid (PCI:{short}): 79, pid=4242, name=python, GPU has fallen off the bus.",
-    "double-bit error": "NVRM: Xid (PCI:{short}): 48, pid=4242, name=python, An uncorrectable double bit error",
+    "double-bit error": "NVRM: Xid (PCI:{short}): 48, An uncorrectable double bit error",
     "failed to start": "NVRM: GPU {slot}: RmInitAdapter failed! (0x26:0xffff:1474)",
     "a job's fault": "NVRM: Xid (PCI:{short}): 43, pid=4242, name=python, Ch 00000008",
     "reset begins": "amdgpu {slot}: amdgpu: GPU reset begin!",

@@ -7,7 +7,7 @@ from gpuwatchd.diagnosis.blame import RoundContext, RoundControls, sharpen
 from gpuwatchd.diagnosis.causes import catalogue, finding
 from gpuwatchd.model.environment import Environment
 from gpuwatchd.model.gpu import CPU, Gpu
-from gpuwatchd.model.records import Condition
+from gpuwatchd.model.records import Condition, ProbeRecord
 from gpuwatchd.model.results import MULTI_GPU, STARTUP, ProbeRun, Result
 
 SUSPECT = Gpu(id="0000:1a:00.0", vendor="nvidia", name="A100", arch="sm_80")
@@ -26,7 +26,7 @@ def passing(gpu, environment="lab", *, kind="python", probe="gemm", cases=("plai
         Result(gpu=gpu.id, environment=environment, probe=probe, case=case, **{"outcome": "pass", **fields})
         for case in cases
     )
-    place = Environment(name=environment, kind=kind, argv=("python",))
+    place = Environment(name=environment, kind=kind, argv=(f"/srv/{environment}/bin/python",))
     return ProbeRun(gpu=gpu, environment=place, started=0, finished=1, results=results)
 
 
@@ -40,13 +40,15 @@ def earlier(gpu, *, cause=FAULT, environment="lab", subject="gemm", **fields):
     return Condition(**asdict(found), source="probe", since=0, last_seen=0, cleared_by=("probe",))
 
 
-def judge(probe_run, *context, environments=None, **fields):
+def judge(probe_run, *context, environments=None, ad_hoc=(), **fields):
     """Sharpen the finding of `probe_run`, in a `context` of other probe runs and earlier conditions."""
     probe_runs = [probe_run, *(each for each in context if isinstance(each, ProbeRun))]
     around = RoundContext(
         round_probe_runs=probe_runs,
         environments=environments or {each.environment.name for each in probe_runs},
         conditions=[each for each in context if isinstance(each, Condition)],
+        stored=[each for each in context if isinstance(each, ProbeRecord)],
+        ad_hoc=ad_hoc,
     )
     first = probe_run.results[0]
     controls = RoundControls(probe_run, probe_run.results, first.probe, around)
@@ -181,8 +183,15 @@ BOTH = ("lab", "other")
 @table(
     ("probe_run", "context", "environments", "expected"),
     {
-        "the only environment": (NO_START, [], None, DRAINS),
-        "every environment": (NO_START, [failing(SUSPECT, "other")], BOTH, DRAINS),
+        "the only environment": (NO_START, [], None, STACK),
+        "another environment fails alike": (NO_START, [failing(SUSPECT, "other", cause=INIT)], BOTH, DRAINS),
+        "another environment fails otherwise": (NO_START, [failing(SUSPECT, "other")], BOTH, STACK),
+        "the same interpreter under two names": (
+            NO_START,
+            [replace(NO_START, environment=replace(NO_START.environment, name="other"))],
+            BOTH,
+            STACK,
+        ),
         "another environment passes": (NO_START, [passing(SUSPECT, "other")], BOTH, STACK),
         "another environment did not run": (NO_START, [], BOTH, STACK),
         "a lone container": (failing(SUSPECT, cause=INIT, kind="command"), [], None, STACK),
@@ -200,16 +209,56 @@ BOTH = ("lab", "other")
             STACK,
         ),
         "no driver, though the host has one": (failing(SUSPECT, cause="driver_not_loaded"), [], None, STACK),
-        "no driver, and no GPU": (failing(CPU, cause="driver_not_loaded"), [], None, DRAINS),
+        "no driver, and no GPU": (failing(CPU, cause="driver_not_loaded"), [], None, STACK),
     },
 )
-def test_a_driver_error_drains_only_if_no_environment_explains_it(probe_run, context, environments, expected):
+def test_a_driver_error_drains_only_if_a_second_environment_has_it(
+    probe_run, context, environments, expected
+):
     found = judge(probe_run, *context, environments=environments)
     assert verdict(found) == expected
     assert found.summary.startswith("This environment cannot use the driver") == (expected == STACK)
 
 
-@pytest.mark.parametrize("cause", ["ecc_uncorrectable", "library_mismatch", "disk_full", "driver_too_old"])
+def test_an_environment_from_the_command_line_confirms_nothing():
+    assert verdict(judge(NO_START, failing(SUSPECT, "other", cause=INIT), ad_hoc=["other"])) == STACK
+
+
+ECC = "ecc_uncorrectable"
+
+
+@table(
+    ("context", "expected"),
+    {
+        "nothing else ran": ([], STACK),
+        "another environment passes": ([passing(SUSPECT, "other")], STACK),
+        "an identical GPU passes": ([passing(IDENTICAL)], HARDWARE),
+        "another environment fails alike": ([failing(SUSPECT, "other", cause=ECC)], ("hardware", "critical")),
+    },
+)
+def test_a_memory_error_in_one_environments_text_drains_nothing(context, expected):
+    assert verdict(judge(failing(SUSPECT, cause=ECC), *context)) == expected
+
+
+@pytest.mark.parametrize("stored", [True, False], ids=["it passed there", "it was never probed there"])
+def test_a_run_that_leaves_an_environment_out_cannot_condemn_a_card(stored):
+    results = passing(SUSPECT, "other").results
+    record = ProbeRecord(
+        gpu=SUSPECT.id,
+        environment="other",
+        probe="gemm",
+        outcome="pass",
+        finished=0,
+        stack="",
+        results=results,
+    )
+    wrong = failing(SUSPECT, cause="wrong_result")
+    found = judge(wrong, passing(IDENTICAL), *[record] * stored, environments=BOTH)
+    assert (found.cause, *verdict(found)) == UNEXPLAINED
+    assert ("this GPU passes them in: other" in found.evidence) == stored
+
+
+@pytest.mark.parametrize("cause", ["library_mismatch", "disk_full", "driver_too_old"])
 @pytest.mark.parametrize(
     "control", [passing(IDENTICAL), passing(SUSPECT, "other")], ids=["gpu", "environment"]
 )
