@@ -16,6 +16,9 @@ from gpuwatchd.process.standard_error import QueuedHandler
 # How long to wait for a GPU that the daemon is probing: longer than a healthy round takes.
 _GPU_WAIT_SECONDS = 300
 
+# Takes a GPU, an environment and a case.
+_OnCase = Callable[[str, str, str], None]
+
 
 @contextlib.contextmanager
 def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterator[RoundPlan]:
@@ -35,15 +38,33 @@ def interactive_round(probes: Sequence[str], seed: int | None = None) -> Iterato
 
 
 @contextlib.contextmanager
-def _progress() -> Iterator[Callable[[str, str, str], None]]:
-    if sys.stderr.isatty():
-        from rich.console import Console
+def _progress() -> Iterator[_OnCase]:
+    """Progress and warnings come from threads that must stay free to give way to a job, so neither waits."""
+    handler = QueuedHandler()
+    logging.getLogger().addHandler(handler)
+    try:
+        with _live_line() if sys.stderr.isatty() else _line_per_probe(handler) as on_case:
+            yield on_case
+    finally:
+        logging.getLogger().removeHandler(handler)
+        handler.flush()
 
-        with Console(stderr=True).status(cell("starting")) as status:
-            yield lambda gpu, environment, case: status.update(cell(f"{gpu} in {environment}: {case}"))
-        return
-    # These lines, and any warnings, come from threads that must stay free to give way to a job.
-    announced, handler = set(), QueuedHandler()
+
+@contextlib.contextmanager
+def _live_line() -> Iterator[_OnCase]:
+    from rich.console import Console
+    from rich.live import Live
+    from rich.spinner import Spinner
+
+    spinner = Spinner("dots", cell("starting"), style="status.spinner")
+    # Only rich's own thread draws it. `Status.update` would wait for a stopped terminal.
+    with Live(spinner, console=Console(stderr=True), refresh_per_second=12, transient=True):
+        yield lambda gpu, environment, case: spinner.update(text=cell(f"{gpu} in {environment}: {case}"))
+
+
+@contextlib.contextmanager
+def _line_per_probe(handler: logging.Handler) -> Iterator[_OnCase]:
+    announced = set()
 
     def announce(gpu: str, environment: str, case: str) -> None:
         line = printable(f"{gpu} in {environment}: {case.partition('/')[0]}")
@@ -51,9 +72,4 @@ def _progress() -> Iterator[Callable[[str, str, str], None]]:
             announced.add(line)
             handler.handle(logging.makeLogRecord({"msg": f"probing {line}"}))
 
-    logging.getLogger().addHandler(handler)
-    try:
-        yield announce
-    finally:
-        logging.getLogger().removeHandler(handler)
-        handler.flush()
+    yield announce

@@ -1,5 +1,6 @@
 """Joining the GPUs of a sample with those seen before, so that records follow the card."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -99,10 +100,14 @@ def _follow_cards(step: Step, listed: Sequence[Gpu]) -> None:
     """A moved card keeps its records, and a new card in its slot starts fresh."""
     state = step.state
     cards = {gpu.id: gpu for gpu in listed if gpu.parent is None}
+    by_name = defaultdict(list)
+    for gpu in cards.values():
+        for name in {gpu.card_id, gpu.uuid} - {None}:
+            by_name[name].append(gpu)
     moves = {
         slot: new
         for slot, known in state.gpus.items()
-        if known.gpu.parent is None and (new := _whereabouts(known.gpu, cards)) != slot
+        if known.gpu.parent is None and (new := _whereabouts(known.gpu, cards, by_name)) != slot
     }
     if not moves:
         return
@@ -123,14 +128,17 @@ def _follow_cards(step: Step, listed: Sequence[Gpu]) -> None:
         require_new_probes(step, slot)
 
 
-def _whereabouts(before: Gpu, cards: Mapping[str, Gpu]) -> str | None:
+def _whereabouts(
+    before: Gpu, cards: Mapping[str, Gpu], by_name: Mapping[str | None, Sequence[Gpu]]
+) -> str | None:
     """The key for a known card's records: its slot, or its own name once another card has that slot.
 
     None if it has no name by which it could be known again.
     """
-    slots = [gpu.id for gpu in cards.values() if gpu.is_same_card(before)]
+    namesakes = (*by_name.get(before.card_id, ()), *by_name.get(before.uuid, ()))
+    slots = {gpu.id for gpu in namesakes if gpu.is_same_card(before)}
     if len(slots) == 1:
-        return slots[0]
+        return slots.pop()
     now = cards.get(before.id)
     if now is None or before.id in slots:
         return before.id

@@ -13,6 +13,7 @@ from gpuwatchd.config.settings import HistorySettings
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Event, Hold
+from gpuwatchd.state.conditions.evidence import OperatorCleared
 from gpuwatchd.state.conditions.step import Step
 from gpuwatchd.state.storage.database import Store
 from gpuwatchd.state.storage.history import EventFilter
@@ -184,7 +185,7 @@ def test_what_cannot_be_saved_is_not_forgotten_silently(open_store, database):
 def test_a_cleared_condition_does_not_come_back_from_the_spare(open_store, database):
     store = filled(open_store())
     with open_transaction(store, "boot") as transaction:
-        transaction.clear(transaction.conditions()[0], "replaced")
+        transaction.apply(OperatorCleared(gpus=(), causes=(), by="root", reason="replaced"))
     store.close()
     garbage(database)
     assert contents(open_store())[0] == {DAMAGE_CAUSE: "notice"}

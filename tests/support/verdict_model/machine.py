@@ -54,6 +54,8 @@ class Verdicts(RuleBasedStateMachine):
         self.resetting = set()
         # By serial: where it was last seen; the boot and driver load then, and at its last passing round.
         self.last_slot, self.load_seen, self.load_passed = {}, {}, {}
+        # By slot: the serial of the card that was last seen there.
+        self.last_seen_in = {}
         # By serial: when its trouble was first seen in an unbroken run of samples.
         self.troubled_since = {}
         # The cards that had a hardware fault and neither the full level nor an operator's word since.
@@ -270,7 +272,7 @@ class Verdicts(RuleBasedStateMachine):
     def note_what_shows(self, card):
         serial = card.serial
         if card.slot:
-            self.last_slot[serial] = card.slot
+            self.last_slot[serial], self.last_seen_in[card.slot] = card.slot, serial
             self.load_seen[serial] = (self.world.boots, card.driver_loads, card.has_driver)
             self.may_end.add((serial, "gpu_lost"))
         # Two samples say nothing about the time between them, if it is long.
@@ -338,7 +340,8 @@ class Verdicts(RuleBasedStateMachine):
 
     def serial_of(self, state, gpu):
         known = state.gpus.get(state.card_of(gpu))
-        return known.gpu.card_id if known else None
+        # A card that came to its slot without a driver has told nobody its serial.
+        return known and (known.gpu.card_id or self.last_seen_in.get(known.gpu.id))
 
     def criticals(self, state):
         return {

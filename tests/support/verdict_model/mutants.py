@@ -47,7 +47,7 @@ MUTANTS = {
         "_is_new_driver_load",
         lambda before, gpu, _: before.shelved or "lost" in (before.gpu.state, gpu.state),
     ),
-    "an absent excluded card is forgotten": ("rule [45]", cards, "_shelve", _forget),
+    "an absent excluded card is forgotten": ("rule [145]", cards, "_shelve", _forget),
     "a card is known by its partition": (
         "rule [124]",
         Gpu,

@@ -1,6 +1,9 @@
 """What a running worker's supervisor may wait for: nothing."""
 
 import contextlib
+import fcntl
+import os
+import termios
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -78,10 +81,26 @@ def test_a_poll_under_way_leaves_no_sampler_after_the_driver_is_closed(host):
     assert monitor._slot._sampler is None
 
 
-def test_progress_that_cannot_be_written_does_not_block_the_supervisor():
-    drained, written = threading.Event(), []
-    stderr = mock.Mock(isatty=lambda: False, write=lambda line: drained.wait(60) and written.append(line))
-    with mock.patch("sys.stderr", stderr), interactive_round(["gemm"]) as plan:
-        plan.on_case("cpu", "lab", "gemm/square-fp32")
-        drained.set()
-    assert written == ["probing cpu in lab: gemm\n"]
+def test_progress_does_not_wait_for_a_full_pipe():
+    reader, writer = os.pipe()
+    capacity = fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)
+    os.write(writer, bytes(capacity))
+    with open(reader, "rb") as output, open(writer, "w") as stderr, mock.patch("sys.stderr", stderr):
+        with interactive_round(["gemm"]) as plan:
+            plan.on_case("cpu", "lab", "gemm/square-fp32")
+            assert output.read(capacity) == bytes(capacity)
+        assert output.readline() == b"probing cpu in lab: gemm\n"
+
+
+def test_progress_does_not_wait_for_a_stopped_terminal(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    with open(screen, "rb", 0) as output, open(terminal, "w") as stderr, mock.patch("sys.stderr", stderr):
+        with interactive_round(["gemm"]) as plan:
+            termios.tcflow(terminal, termios.TCOOFF)
+            # Long enough for a redraw to get stuck.
+            for _ in range(5):
+                plan.on_case("cpu", "lab", "gemm/square-fp32")
+                time.sleep(0.1)
+            termios.tcflow(terminal, termios.TCOON)
+        eventually(lambda: b"cpu in lab: gemm/square-fp32" in output.read(1 << 16))

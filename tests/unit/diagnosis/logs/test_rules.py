@@ -48,6 +48,7 @@ def test_every_cause_that_shows_in_text_has_a_rule():
         "wrong_result",
         "performance_drop",
         "collector_failed",
+        "environment_unavailable",
         "kernel_log_unreadable",
         "reboot_pending",
         "state_damaged",
