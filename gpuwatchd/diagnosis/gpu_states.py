@@ -37,7 +37,7 @@ def state_finding(gpu: Gpu, sample: HostSample, *, hung_for_good: bool) -> Findi
     stuck = gpu.state == "hung" and hung_for_good
     advice = finding(cause).advice
     if gone:
-        advice += f" If it was removed on purpose, retire it: gpuwatchd clear --gpu {gpu.id}"
+        advice += f" If it was removed on purpose, retire it: gpuwatchd clear --gpu {gpu.id} --cause gpu_lost"
     return finding(
         cause, gpu=gpu.id, evidence=[gpu.state_reason], advice=advice, severity="critical" if stuck else None
     )

@@ -85,6 +85,7 @@ class HostWatcher:
             with open_transaction(self._store, this_boot) as transaction:
                 expire_pauses(transaction, without_job)
                 close_storms(transaction)
+                holds = list(transaction.state.holds.values())
             sample = self._driver.sample()
             # Closing cut the sample short, so it says nothing about the host.
             if self._closed:
@@ -93,7 +94,7 @@ class HostWatcher:
                 if sample is None:
                     self.gpus = remembered_gpus(transaction.state) or self.gpus
                 else:
-                    transaction.apply(Sampled(sample, settings))
+                    transaction.apply(Sampled(sample, settings, holds))
                     self.gpus = expected_gpus(transaction.state, sample)
                 self.sample, self._sampled = sample, time.monotonic()
             self.overdue.update(gpu.id for gpu in self.gpus if gpu.state not in ("ready", "suspended"))

@@ -154,7 +154,8 @@ class HealthReport:
         cause = card.unproven_cause if card and self.sample and gpu.state in WORKING else None
         if card and cause and not is_silenced(self.configuration.settings.silence, cause, card.gpu):
             has_full = self.configuration.settings.probes.full
-            return f"after {cause} it must pass `gpuwatchd check{' --level full' * has_full}`"
+            check = f"gpuwatchd check{' --level full' * has_full}"
+            return f"after {cause} it must pass `{check}`, or be cleared"
         return self.missing_evidence(gpu)
 
     @cached_property

@@ -81,6 +81,8 @@ class _Search:
     def find(self) -> tuple[Path, bool]:
         """The folder to use, and whether it is this machine's rather than merely the one that is meant."""
         own = next((each for each in self._folders if self._owner(each).is_same_boot(self._seen)), None)
+        if own and own != self._top and not self._owner(own).cards and not has_daemon(own):
+            own = self._holder_of_our_cards() or own
         if self._is_guessing and not (own and has_daemon(own)):
             served = next(filter(has_daemon, self._used_here()), None)
             if served:
@@ -146,12 +148,25 @@ class _Search:
     def _was_used_here(self, folder: Path) -> bool:
         return self._owner(folder).was_used_here(self._seen)
 
+    def _holder_of_our_cards(self) -> Path | None:
+        """As for a renamed host, which could not be told from a new one before its driver was up."""
+        holders = (each for each in self._folders if self._owner(each).has_most_of(self._cards))
+        return next(filter(self._match, holders), None)
+
     def _best_match(self) -> Path | None:
         matches = {each: self._match(each) for each in self._folders if self._read_owner(each)}
         best = max(matches, key=matches.__getitem__) if any(matches.values()) else None
         if self._top not in matches and self._adopts(has_another=best is not None):
             return self._top
+        if best is None and self._is_renamed_service():
+            return self._top
         return best or next(filter(self._is_only_assumed, matches), None)
+
+    def _is_renamed_service(self) -> bool:
+        """The service's folder needs no UUIDs to stay with a machine of the same id and models of card."""
+        ids = {each.machine_id for each in self._owner(self._top).identities} - {None}
+        is_alike = self._wanted.is_system and self._seen.machine_id in ids
+        return is_alike and self._unclaimed.belongs_to(self._sysroot, self._seen, self._cards)
 
     def _is_only_assumed(self, folder: Path) -> bool:
         """As when `pause` came before a daemon with a sysroot: the folder is that daemon's to take."""

@@ -32,6 +32,10 @@ class Owner(Struct, frozen=True, kw_only=True):
         """Whether a process on the running kernel has used the folder, under whatever sysroot."""
         return any(each.readers_boot_id == seen.readers_boot_id for each in self.identities)
 
+    def has_most_of(self, cards: Cards) -> bool:
+        """Whether most of `cards` are its own, and most of its own are among them."""
+        return 2 * count_shared(self.cards, cards) > max(len(cards), len(self.cards))
+
     def match(self, seen: Identity, cards: Cards) -> int:
         """0 if `seen` is another machine. Otherwise, the higher the surer."""
         if self.is_same_boot(seen):
@@ -59,7 +63,7 @@ class Owner(Struct, frozen=True, kw_only=True):
         shared = count_shared(self.cards, cards)
         # One card that has moved here does not make this the machine that it came from.
         mostly_its_cards = 2 * shared > len(cards)
-        has_its_cards = mostly_its_cards and 2 * shared > len(self.cards)
+        has_its_cards = self.has_most_of(cards)
         has_other_cards = bool(self.cards and cards and not shared)
         is_same_tree = known.sysroot == seen.sysroot
         if board is False:

@@ -90,6 +90,10 @@ class Fault(Struct, frozen=True, kw_only=True):
     since: Timestamp
     # When the card was reset, came back or was cleared. None until then.
     ended: Timestamp | None = None
+    # The boot in which it began.
+    boot_id: str | None = None
+    # Since it ended, the card has been read and has not shown it.
+    seen_sound: bool = False
 
 
 class KnownGpu(Struct, frozen=True, kw_only=True):
@@ -106,8 +110,6 @@ class KnownGpu(Struct, frozen=True, kw_only=True):
     faults: tuple[Fault, ...] = ()
     # A fault of this cause has ended, and the full level has not passed since.
     unproven_cause: str | None = None
-    # An operator cleared these faults, and no reading has yet shown whether they are over.
-    cleared_causes: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:

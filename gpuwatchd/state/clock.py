@@ -35,8 +35,19 @@ def follow_clock(state: State) -> float:
             return now
         logger.warning("the clock was stepped by %+.0f s; stored ages and deadlines follow it", step)
         shift_times(state, step, now)
+    elif _newest_time(state) > now:
+        # This boot's clock is behind the last one's, and no probe could come after a fault in the future.
+        shift_times(state, 0, now)
     write_cursor(state, "clock", _BootTime(_this_boot(), booted))
     return now
+
+
+def _newest_time(state: State) -> float:
+    times = (
+        *(each.last_seen for each in state.conditions.values()),
+        *(each.evidence_since or 0.0 for each in state.gpus.values()),
+    )
+    return max(times, default=0.0)
 
 
 def _read_clocks() -> tuple[float, float]:

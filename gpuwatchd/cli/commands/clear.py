@@ -38,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
         if known.unproven_cause and not state.gpus[key].unproven_cause
     ]
     if arguments.json:
-        print_json(cleared=cleared, retired=retired)
+        print_json(cleared=cleared, retired=retired, waived=waived)
         return OK
     for condition in cleared:
         print(f"Cleared {condition.cause} on {condition.gpu or 'the host'}.")

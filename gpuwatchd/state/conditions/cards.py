@@ -43,6 +43,8 @@ def take_inventory(step: Step, sample: HostSample, listed: Sequence[Gpu], exclud
         )
         if gpu.parent is None and gpu.id in before and _is_new_driver_load(before[gpu.id], gpu, binding):
             require_new_probes(step, gpu.id)
+            if gpu.state in WORKING:
+                step.cancel_escalations(gpu.id)
 
 
 def retire_card(step: Step, card: str) -> None:

@@ -16,6 +16,9 @@ _STORED_PASS_SECONDS = 86400
 def context_of(step: Step, probed: Probed) -> RoundContext:
     run, environments = probed.run, probed.environments
     is_ad_hoc = run.environment.name in probed.ad_hoc
+    if is_ad_hoc:
+        # The configuration need not name those that watch this GPU: `run --python`, or the default one.
+        environments |= passing_environments(step, run.gpu.id) - probed.ad_hoc
     if probed.unattended:
         # The daemon leaves an environment out of the full level while its quick level fails there.
         environments -= {
@@ -29,13 +32,18 @@ def context_of(step: Step, probed: Probed) -> RoundContext:
         environments=environments,
         conditions=step.conditions(),
         stored=[
-            each for each in stored_passes(step, run.gpu.id) if is_ad_hoc or each.environment in environments
+            each for each in _stored_passes(step, run.gpu.id) if is_ad_hoc or each.environment in environments
         ],
         ad_hoc=probed.ad_hoc,
     )
 
 
-def stored_passes(step: Step, gpu: str) -> list[ProbeRecord]:
+def passing_environments(step: Step, gpu: str) -> set[str]:
+    """The environments in which a GPU has ever passed a probe."""
+    return {each.environment for each in step.state.probes.values() if each.gpu == gpu and each.last_passed}
+
+
+def _stored_passes(step: Step, gpu: str) -> list[ProbeRecord]:
     """The GPU's recent probe records of this boot and driver load, whose passing cases are controls."""
     return [
         record

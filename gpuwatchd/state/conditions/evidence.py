@@ -19,6 +19,8 @@ class Sampled:
 
     sample: HostSample
     settings: Settings
+    # Those in place when the reading began. It may show their maintenance, even if they have ended since.
+    pauses: Sequence[Hold] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A card's critical hardware faults: counting them, and what it takes to return to service after one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
@@ -18,55 +18,45 @@ _FAULTS_KEPT = 50
 _Kind = tuple[str | None, str]
 
 
-def follow_faults(step: Step, settings: Settings, *, read_cards: Collection[str] = ()) -> None:
-    """Start a fault for each new kind of critical hardware condition, and end each that has none left.
-
-    `read_cards` have just been read, so it is now known whether what an operator cleared there still holds.
-    """
-    active = _active(step)
-    for card, known in list(step.state.gpus.items()):
-        if card in read_cards and known.cleared_causes:
-            for cause in known.cleared_causes:
-                if (card, cause) not in active:
-                    _end(step, card, cause)
-            _update(step, card, cleared_causes=())
-        known = step.state.gpus[card]
-        for cause in _ongoing(known).difference(known.cleared_causes):
-            if (card, cause) not in active:
-                _end(step, card, cause)
-                # What it passed while the fault lasted proves nothing.
-                require_new_probes(step, card)
-                _update(step, card, unproven_cause=cause)
-    for (place, cause), condition in active.items():
-        if place in step.state.gpus and cause not in _ongoing(step.state.gpus[place]):
-            _start(step, place, condition, settings.policy.repeat_limit)
+def follow_faults(step: Step, settings: Settings) -> None:
+    """End each fault that has no condition left, and start one for each new critical hardware condition."""
+    end_faults(step)
+    for (card, cause), condition in _active(step).items():
+        if card in step.state.gpus and cause not in _ongoing(step.state.gpus[card]):
+            if _is_same_incident(step, card, cause):
+                _reopen(step, card, cause)
+            else:
+                _start(step, card, condition, settings.policy.repeat_limit)
 
 
-def waive_faults(
-    step: Step, cleared: Sequence[Condition], matches: Callable[[str | None, str], bool]
-) -> None:
+def end_faults(step: Step) -> None:
+    for card, cause in _end_inactive(step):
+        # What it passed while the fault lasted proves nothing.
+        require_new_probes(step, card)
+        _update(step, card, unproven_cause=cause)
+
+
+def note_sound_readings(step: Step, cards: Iterable[str]) -> None:
+    """These cards have just been read, and the faults that had ended did not come back."""
+    for card in cards:
+        known = step.state.gpus.get(card)
+        if known and known.faults:
+            faults = (replace(each, seen_sound=each.ended is not None) for each in known.faults)
+            _update(step, card, faults=tuple(faults))
+
+
+def waive_faults(step: Step, matches: Callable[[str | None, str], bool]) -> None:
     """An operator's word ends a fault with no need for the full level. It still counts towards a repeat."""
-    active = _active(step)
-    # A reading that is still bad raises these again, which is no new fault.
-    read = {(each.gpu, each.cause) for each in cleared if each.source in ("inventory", "telemetry")}
+    _end_inactive(step)
     for card, known in list(step.state.gpus.items()):
-        over = {cause for cause in _ongoing(known) if (card, cause) not in active}
-        waiting = {cause for cause in over if (card, cause) in read}.union(known.cleared_causes)
-        for cause in over - waiting:
-            _end(step, card, cause)
-        _update(step, card, cleared_causes=tuple(sorted(waiting)))
         if known.unproven_cause and matches(card, known.unproven_cause):
             _update(step, card, unproven_cause=None)
 
 
 def accept_proof(step: Step, card: str) -> None:
     """The card has passed the full level, and the conditions that waited for that are cleared."""
-    if known := step.state.gpus.get(card):
-        active = _active(step)
-        for cause in _ongoing(known).difference(known.cleared_causes):
-            if (card, cause) not in active:
-                _end(step, card, cause)
-        _update(step, card, unproven_cause=None)
+    _end_inactive(step, only=card)
+    _update(step, card, unproven_cause=None)
 
 
 def require_new_probes(step: Step, card: str) -> None:
@@ -91,11 +81,39 @@ def _ongoing(known: KnownGpu) -> set[str]:
     return {fault.cause for fault in known.faults if fault.ended is None}
 
 
+def _is_same_incident(step: Step, card: str, cause: str) -> bool:
+    """Whether the last fault of this cause was never shown to be over.
+
+    One incident can reach us twice: a counter is read after the reset that followed it, a log line is read
+    late, or a lost card has its driver reloaded in vain.
+    """
+    known = step.state.gpus[card]
+    last = next((each for each in reversed(recent_faults(known, step.now)) if each.cause == cause), None)
+    if last is None:
+        return False
+    if last.boot_id != step.boot_id:
+        # A reboot restarts the error counters and the log.
+        return not (last.seen_sound or "reset_then_probe" in catalogue()[cause].cleared_by)
+    has_worked = known.unproven_cause is None or any(
+        step.state.card_of(record.gpu) == card and (record.last_passed or 0) > (last.ended or 0)
+        for record in step.state.probes.values()
+    )
+    return not (last.seen_sound and has_worked)
+
+
+def _reopen(step: Step, card: str, cause: str) -> None:
+    faults = list(step.state.gpus[card].faults)
+    last = max(index for index, each in enumerate(faults) if each.cause == cause)
+    faults[last] = replace(faults[last], ended=None, seen_sound=False)
+    _update(step, card, faults=tuple(faults))
+
+
 def _start(step: Step, card: str, condition: Condition, limit: int) -> None:
     known, cause = step.state.gpus[card], condition.cause
     # A condition that was stored without its fault dates from when it was raised.
     since = step.now if any(each.cause == cause for each in known.faults) else condition.since
-    faults = (*recent_faults(known, step.now), Fault(cause=cause, summary=condition.summary, since=since))
+    fault = Fault(cause=cause, summary=condition.summary, since=since, boot_id=step.boot_id)
+    faults = (*recent_faults(known, step.now), fault)
     # Never an ongoing one, which would start again.
     surplus = [each for each in faults[:-_FAULTS_KEPT] if each.ended is not None]
     _update(step, card, faults=tuple(each for each in faults if each not in surplus))
@@ -115,12 +133,19 @@ def _start(step: Step, card: str, condition: Condition, limit: int) -> None:
         step.raise_condition(held, "inventory", cleared_by=("operator",))
 
 
-def _end(step: Step, card: str, cause: str) -> None:
-    faults = (
-        replace(each, ended=step.now) if each.cause == cause and each.ended is None else each
-        for each in step.state.gpus[card].faults
-    )
-    _update(step, card, faults=tuple(faults))
+def _end_inactive(step: Step, only: str | None = None) -> list[tuple[str, str]]:
+    """End the faults that have no active condition, and return the card and cause of each."""
+    active, ended = _active(step), []
+    for card, known in list(step.state.gpus.items()):
+        over = sorted(cause for cause in _ongoing(known) if (card, cause) not in active)
+        if over and only in (None, card):
+            faults = (
+                replace(each, ended=step.now) if each.cause in over and each.ended is None else each
+                for each in known.faults
+            )
+            _update(step, card, faults=tuple(faults))
+            ended += [(card, cause) for cause in over]
+    return ended
 
 
 def _update(step: Step, card: str, **changes: object) -> None:

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.model.records import Condition, condition_key
-from gpuwatchd.state.conditions.controls import stored_passes
+from gpuwatchd.state.conditions.controls import passing_environments
 from gpuwatchd.state.conditions.evidence import Isolated, TrialHung
 from gpuwatchd.state.conditions.faults import follow_faults
 from gpuwatchd.state.conditions.step import Step
@@ -49,14 +49,9 @@ def on_hang(step: Step, hang: TrialHung) -> None:
 
 
 def _untried_passing(step: Step, condition: Condition, conclusion: Isolated) -> str | None:
-    """For an ad-hoc environment, another one that has passed these cases on this GPU and had no trial."""
-    untried = (
-        record.environment
-        for record in stored_passes(step, condition.gpu or "")
-        if conclusion.is_ad_hoc and record.environment not in conclusion.environments
-        if any(result.outcome == "pass" and result.key in condition.cases for result in record.results)
-    )
-    return next(untried, None)
+    """For an ad-hoc environment, another one that has passed on this GPU and had no trial."""
+    untried = passing_environments(step, condition.gpu or "").difference(conclusion.environments)
+    return min(untried, default=None) if conclusion.is_ad_hoc else None
 
 
 def _make_silent_corruption(step: Step, condition: Condition, sentence: str) -> None:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -24,8 +25,13 @@ from gpuwatchd.state.storms import note_occurrences
 _RECOVERY_SECONDS = 30
 _UNREADABLE = "kernel_log_unreadable"
 
-# A finding, and its line's sequence number if it has one.
-_Message = tuple[int | None, KernelFinding]
+
+class _Message(NamedTuple):
+    """A finding, and its place in the log. An Xid from NVML has none."""
+
+    found: KernelFinding
+    sequence: int | None = None
+    uptime_seconds: float | None = None
 
 
 def on_log(step: Step, read: KernelLogRead) -> None:
@@ -49,7 +55,8 @@ def on_log(step: Step, read: KernelLogRead) -> None:
     else:
         if lost:
             step.state.count("kernel_records_lost", lost)
-        _take(step, [(line.sequence, line.found) for line in lines if line.found], read.gpus)
+        messages = [_Message(found, sequence, uptime) for sequence, uptime, found in lines if found]
+        _take(step, messages, read.gpus, read.uptime_seconds)
     if read.at_end:
         maintenance.close_windows(step, position.sequence)
         _escalate_unrecovered(step)
@@ -65,7 +72,7 @@ def on_xids(step: Step, report: XidsReported) -> None:
         position = kernel_position(step.state, step.boot_id)
         position.from_nvml = dict(Counter(position.from_nvml) + Counter(map(_xid_key, report.findings)))
         write_cursor(step.state, KERNEL, position)
-        _take(step, [(None, found) for found in report.findings], report.gpus)
+        _take(step, [_Message(found) for found in report.findings], report.gpus, None)
     maintenance.close_windows(step, None)
     _escalate_unrecovered(step)
     follow_faults(step, report.settings)
@@ -99,17 +106,21 @@ def _note_history(step: Step, lines: Sequence[KernelLine], uptime_now: float | N
         then.note("failure", found, "kernel", reason="from before gpuwatchd first read the kernel's log")
 
 
-def _take(step: Step, messages: Sequence[_Message], gpus: Sequence[Gpu]) -> None:
+def _take(step: Step, messages: Sequence[_Message], gpus: Sequence[Gpu], uptime_now: float | None) -> None:
     windows = maintenance.windows(step) if messages else []
 
     def is_maintenance(message: _Message) -> bool:
-        return any(window.covers(message[1].gpu, message[0]) for window in windows)
+        return any(
+            window.covers(message.found.gpu, message.sequence)
+            and window.was_open(message.uptime_seconds, uptime_now, step.now)
+            for window in windows
+        )
 
     # In order, since a reset during a pause comes after the error that called for it. Each GPU is taken by
     # itself, or one GPU's pause would cut another's storm into single lines.
-    by_gpu = sorted(messages, key=lambda message: message[1].gpu or "") if windows else messages
+    by_gpu = sorted(messages, key=lambda message: message.found.gpu or "") if windows else messages
     for during, group in groupby(by_gpu, is_maintenance):
-        findings = _collapsed(found for _, found in group)
+        findings = _collapsed(message.found for message in group)
         (_take_from_maintenance if during else _take_live)(step, findings, gpus)
 
 

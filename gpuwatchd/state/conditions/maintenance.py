@@ -1,13 +1,12 @@
 """Maintenance: what the kernel logs during an operator's pause is history, unless it is confirmed later.
 
 A line may be read long after it was logged, and the kernel's clock drifts from every other. So a pause is
-remembered as a range of the log's sequence numbers.
+remembered as a range of the log's sequence numbers. Only one that ran out unwatched is placed by the clock.
 """
 
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from gpuwatchd.diagnosis.logs import KernelFinding
 from gpuwatchd.model.records import Hold
@@ -18,6 +17,10 @@ from gpuwatchd.state.cursors import STREAKS, read_cursor, write_cursor
 _CURSOR = "maintenance"
 # Nothing uses them up on a host whose kernel log is never read.
 _WINDOWS_KEPT = 64
+# A running daemon notices within this time that a pause has run out.
+_PROMPT_SECONDS = 60
+# How far the log's clock may have drifted, as a share of the uptime: 100 ppm is a poor crystal.
+_DRIFT = 1e-4
 
 
 class Window(Struct, frozen=True):
@@ -27,6 +30,8 @@ class Window(Struct, frozen=True):
     after: int
     # None means all that are there at the next reading.
     last: int | None = None
+    # The start and the end of a pause that ran out, with nobody there to note its last line.
+    times: tuple[float, float] | None = None
 
     def covers(self, gpu: str | None, sequence: int | None) -> bool:
         """A line that names no GPU may be about any. An Xid from NVML has no sequence number."""
@@ -34,6 +39,18 @@ class Window(Struct, frozen=True):
         return here and (
             sequence is None or (self.after < sequence and (self.last is None or sequence <= self.last))
         )
+
+    def was_open(self, logged_at: float | None, uptime_now: float | None, now: float) -> bool:
+        """Whether it had not yet run out when a line was logged, at the uptime `logged_at`."""
+        if self.times is None:
+            return True
+        began, ran_out = self.times
+        if logged_at is not None and uptime_now is not None:
+            when, slack = now - (uptime_now - logged_at), 1 + _DRIFT * uptime_now
+            # Otherwise the clocks disagree with the line's number, as they do after a suspend.
+            if when >= began - slack:
+                return when <= ran_out + slack
+        return now - ran_out <= _PROMPT_SECONDS
 
 
 class _Record(Struct):
@@ -63,14 +80,13 @@ def on_start(step: Step, start: MaintenanceBegan) -> None:
 
 
 def on_end(step: Step, end: MaintenanceEnded) -> None:
-    record, gpu = _read(step), end.hold.gpu
-    window = Window(gpu, record.starts.pop(end.hold.key, -1), end.log_end)
+    record, hold, gpu = _read(step), end.hold, end.hold.gpu
+    times = (hold.since, hold.until) if hold.until is not None and hold.until <= step.now else None
+    window = Window(gpu, record.starts.pop(hold.key, -1), end.log_end, times)
     record.ended = [*record.ended, window][-_WINDOWS_KEPT:]
     write_cursor(step.state, _CURSOR, record)
     # The operator may have taken over a reset, or a stall, that began before the pause.
-    for condition in step.conditions("kernel"):
-        if condition.escalates_at is not None and window.covers(condition.gpu, None):
-            step.amend(replace(condition, escalates_at=None))
+    step.cancel_escalations(gpu)
     if gpu is None:
         step.state.bookmarks.pop(STREAKS, None)
 
@@ -112,7 +128,7 @@ def take_unconfirmed(step: Step, card: str, causes: Collection[str] | None) -> l
 
 
 def _pauses(step: Step) -> list[Hold]:
-    return [hold for hold in step.state.holds.values() if not hold.for_job]
+    return [hold for hold in (*step.state.holds.values(), *step.earlier_pauses) if not hold.for_job]
 
 
 def _read(step: Step) -> _Record:

@@ -15,10 +15,10 @@ def on_clear(step: Step, request: OperatorCleared) -> None:
         named = not gpus or gpu in gpus or step.state.card_of(gpu) in gpus
         return named and (not causes or cause in causes)
 
-    cleared = [each for each in step.conditions() if matches(each.gpu, each.cause)]
-    for condition in cleared:
-        step.clear(condition, request.reason, request.by)
-    waive_faults(step, cleared, matches)
+    for condition in step.conditions():
+        if matches(condition.gpu, condition.cause):
+            step.clear(condition, request.reason, request.by)
+    waive_faults(step, matches)
     # Only by name: `--all` must not make a GPU that fell off the bus disappear for good.
     for gpu in gpus:
         known = step.state.gpus.get(gpu)

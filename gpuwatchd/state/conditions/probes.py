@@ -23,15 +23,15 @@ _INSTALLATIONS = "installations"
 def on_probe_run(step: Step, probed: Probed) -> None:
     run, stack, name = probed.run, probed.stack, probed.run.environment.name
     is_current = step.state.is_current(run)
-    if name in probed.ad_hoc:
-        step.ad_hoc_environment = name
-    elif is_current and (causes := {each.cause for each in run.results if each.counts and each.cause}):
-        kernel.confirm(step, run.gpu.pci_address, causes)
     own = [
         each
         for each in step.conditions("probe")
         if each.gpu in (run.gpu.id, run.gpu.parent) and each.environment == name
     ]
+    if name in probed.ad_hoc:
+        step.ad_hoc_environment = name
+    elif is_current and (causes := _confirmed_causes(probed, own)):
+        kernel.confirm(step, run.gpu.pci_address, causes)
     flaky_probes = _flaky_probes(step, run)
     findings = _judge(step, probed, own, flaky_probes)
     found_keys = {_raise(step, found, run, stack) for found in findings}
@@ -52,6 +52,21 @@ def on_probe_run(step: Step, probed: Probed) -> None:
         clear_after_quick_level(step, run)
         clear_after_full_level(step, run, probed.settings)
     follow_faults(step, probed.settings)
+
+
+def _confirmed_causes(probed: Probed, own: list[Condition]) -> set[str]:
+    """The causes by which a run may confirm what was logged in maintenance.
+
+    Not an error that its environment had anyway, nor any while another environment may work.
+    """
+    run = probed.run
+    failing = {
+        each.environment.name
+        for each in (run, *probed.controls)
+        if each.gpu.id == run.gpu.id and any(result.counts for result in each.results)
+    }
+    causes = {each.cause for each in run.results if each.counts and each.cause}
+    return causes - {each.cause for each in own} if probed.environments <= failing else set()
 
 
 def _flaky_probes(step: Step, run: ProbeRun) -> set[str]:

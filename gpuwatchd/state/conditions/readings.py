@@ -15,7 +15,12 @@ from gpuwatchd.model.records import Condition
 from gpuwatchd.state.conditions import kernel
 from gpuwatchd.state.conditions.cards import take_inventory
 from gpuwatchd.state.conditions.evidence import GpusListed, Sampled
-from gpuwatchd.state.conditions.faults import follow_faults, require_new_probes
+from gpuwatchd.state.conditions.faults import (
+    end_faults,
+    follow_faults,
+    note_sound_readings,
+    require_new_probes,
+)
 from gpuwatchd.state.conditions.maintenance import in_maintenance
 from gpuwatchd.state.conditions.stalls import lasting_troubles
 from gpuwatchd.state.conditions.step import Step
@@ -31,6 +36,7 @@ _Kinds = Collection[tuple[str | None, str]]
 
 def on_sample(step: Step, sampled: Sampled) -> None:
     sample, settings = sampled.sample, sampled.settings
+    step.earlier_pauses = sampled.pauses
     lasting = lasting_troubles(step, sample, settings)
     doubtful = {gpu for gpu in sample.maybe_lost if (gpu, "gpu_lost") not in lasting}
     listed = [
@@ -43,14 +49,16 @@ def on_sample(step: Step, sampled: Sampled) -> None:
     for condition in step.conditions():
         if condition.boot_id != step.boot_id:
             step.note_reset(condition)
-    follow_faults(step, settings)
+    end_faults(step)
     _follow_states(step, gpus, sample, lasting)
     _follow_telemetry(
         step, gpus, replace(sample, lost_without_address=()) if None in doubtful else sample, settings
     )
     _follow_time(step, settings)
-    read = [gpu.id for gpu in gpus if gpu.state in (*WORKING, "lost") and not in_maintenance(step, gpu.id)]
-    follow_faults(step, settings, read_cards=read)
+    follow_faults(step, settings)
+    note_sound_readings(
+        step, [gpu.id for gpu in gpus if gpu.state in WORKING and not in_maintenance(step, gpu.id)]
+    )
 
 
 def on_listing(step: Step, listing: GpusListed) -> None:

@@ -20,9 +20,9 @@ class _Limit(NamedTuple):
 
 
 _LIMITS = {
-    # A driver call can stall for most of a minute and then return. The gap suits a `check` run by cron.
+    # A driver call can stall for most of a minute and then return. The gaps suit a `check` run by cron.
     "gpu_hang": _Limit(samples=5, seconds=120, longest_gap=600),
-    "gpu_lost": _Limit(samples=3, seconds=20, longest_gap=60),
+    "gpu_lost": _Limit(samples=3, seconds=20, longest_gap=600),
 }
 
 

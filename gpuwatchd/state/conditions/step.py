@@ -1,6 +1,6 @@
 """The operations on conditions, of which every transition is made."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.diagnosis.worker_failures import plain
 from gpuwatchd.model.findings import Finding, Source
-from gpuwatchd.model.records import Condition, EventKind, condition_key
+from gpuwatchd.model.records import Condition, EventKind, Hold, condition_key
 from gpuwatchd.state.journal import Journal
 
 
@@ -17,6 +17,8 @@ class Step(Journal):
 
     # An environment that was named for one command. Its own troubles are no part of a card's history.
     ad_hoc_environment: str | None = None
+    # Pauses that were in place while the evidence was gathered.
+    earlier_pauses: Sequence[Hold] = ()
 
     def raise_condition(self, found: Finding, source: Source, **details: Any) -> bool:
         """Raise `found` as a condition, or renew the existing one. Return whether it is new."""
@@ -91,6 +93,12 @@ class Step(Journal):
     def note_reset(self, condition: Condition) -> None:
         if "reset_then_probe" in condition.cleared_by:
             self.amend(replace(condition, cleared_by=("probe",)))
+
+    def cancel_escalations(self, gpu: str | None) -> None:
+        """Something else has ended any reset in progress on this GPU or, for None, on all."""
+        for condition in self.conditions("kernel"):
+            if condition.escalates_at is not None and (None in (gpu, condition.gpu) or gpu == condition.gpu):
+                self.amend(replace(condition, escalates_at=None))
 
     def count_failure(self, found: Finding, source: Source, amount: int = 1) -> None:
         if not self._is_ad_hoc_trouble(found):

@@ -69,6 +69,19 @@ def test_a_reading_after_a_pause_confirms_what_was_logged_in_it(rig):
     assert (status["exit"], sorted(finding(status, "gpu_lost")["sources"])) == (2, ["inventory", "kernel"])
 
 
+@pytest.mark.parametrize("was_broken", [True, False])
+def test_a_probe_confirms_a_line_from_a_pause_only_with_a_new_error(rig, was_broken):
+    gpu = rig.add_nvidia()
+    if was_broken:
+        rig.python.plant("init", "throw", text=CUDA_304)
+    assert rig.check()["exit"] == was_broken
+    rig.run("pause", "--gpu", gpu.id)
+    log_failed_start(rig, gpu)
+    rig.run("resume")
+    rig.python.plant("init", "throw", text=CUDA_304)
+    assert rig.check()["exit"] == (1 if was_broken else 2)
+
+
 @pytest.mark.parametrize("error", [CUDA_803, CUDA_304], ids=["803", "304"])
 def test_an_error_that_only_an_environment_reports_needs_a_second_one_with_the_same_error(rig, error):
     rig.add_nvidia()
@@ -110,6 +123,14 @@ def test_an_ad_hoc_python_cannot_condemn_a_card_that_passes_in_the_configured_on
         status = rig.check(*words)
         assert (status["exit"], causes(status)) == (1, {"wrong_result"})
     assert rig.check()["exit"] == 0
+
+
+def test_an_ad_hoc_python_defers_to_an_environment_that_no_configuration_names(rig):
+    _, gpu = rig.add_nvidia(), rig.add_nvidia()
+    rig.script_workers("visitor").plant("memory", "wrong", gpu=gpu.uuid)
+    usual, visitor = rig.make_ad_hoc("lab"), rig.make_ad_hoc("visitor")
+    assert rig.check(*usual)["exit"] == 0
+    assert [rig.check(*visitor, "--probe", "memory")["exit"] for _ in range(2)] == [1, 1]
 
 
 def test_two_stalls_a_day_and_a_reboot_apart_are_not_one_hang(rig):

@@ -104,6 +104,32 @@ def test_the_repeat_limit_is_the_sites_to_choose(lab, gpu):
     assert exits == [0, 0, 2]
 
 
+@pytest.mark.parametrize(
+    ("probe", "error", "returns"),
+    [
+        ("memory", "CUDA error: uncorrectable ECC error encountered", False),
+        ("train_step", "'DynamicCache' object has no attribute 'seen_tokens'", True),
+    ],
+)
+def test_a_library_that_was_broken_before_keeps_no_card_out_but_a_memory_error_does(
+    lab, gpu, probe, error, returns
+):
+    lab.python.plant(probe, "throw", text=error)
+    assert lab.check("--level", "full")["exit"] == 1
+    fail_memory_and_reboot(lab, gpu)
+    assert lab.check("--level", "full")["exit"] == (1 if returns else 2)
+
+
+def test_every_partition_must_pass_the_full_level(lab, scripted):
+    card = lab.add_nvidia()
+    first, second = card.add_mig_instance(), card.add_mig_instance()
+    assert lab.check()["exit"] == 0
+    fail_memory_and_reboot(lab, card)
+    assert lab.check("--level", "full", "--gpu", first.id)["exit"] == 2
+    lab.check("--level", "full", "--gpu", second.id)
+    assert lab.check("--no-probes")["exit"] == 0
+
+
 def test_the_daemon_runs_the_full_level_that_a_card_needs(lab, gpu):
     assert lab.check("--level", "full")["exit"] == 0
     fail_memory_and_reboot(lab, gpu)

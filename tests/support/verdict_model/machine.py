@@ -315,7 +315,8 @@ class Verdicts(RuleBasedStateMachine):
         if errors["one"] == errors["two"] and set(CONFIGURED) <= set(environments):
             self.shown.add((serial, errors["one"]))
         logged = {cause for slot, cause in self.logged_in_maintenance if slot == card.slot}
-        self.shown |= {(serial, errors[name]) for name in CONFIGURED if errors[name] in logged}
+        if all(errors[name] or world.is_wrong(card, name) for name in CONFIGURED):
+            self.shown |= {(serial, errors[name]) for name in CONFIGURED if errors[name] in logged}
         # With no environment that could say otherwise, a card is taken at its numbers.
         if all(errors[name] or world.is_wrong(card, name) for name in CONFIGURED):
             self.shown.add((serial, "silent_corruption"))

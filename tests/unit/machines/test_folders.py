@@ -220,3 +220,21 @@ def test_root_hands_a_sub_folder_to_the_owner_and_follows_no_link_in_its_place(s
     other.symlink_to(tmp_path)
     with pytest.raises(NotADirectoryError):
         open_state_file(other / "state.db")
+
+
+@pytest.mark.parametrize("is_first", [True, False], ids=["the top folder", "a sub-folder"])
+def test_a_renamed_host_finds_its_folder_again_once_its_driver_is_up(site, is_first):
+    if not is_first:
+        site.visit(boot="0", name="login", id="login")
+    own, renamed = site.visit(**A), A | {"boot": "2", "name": "new"}
+    assert site.visit(**renamed | {"cards": "??"}) != own
+    assert site.visit(**renamed) == site.folder(site.machine(**renamed), "change") == own
+    assert site.visit(**renamed | {"boot": "3"}) == own
+
+
+@pytest.mark.parametrize(("cards", "keeps"), [("??", True), ("", False), ("cd", False)])
+def test_a_renamed_service_needs_no_uuid_but_a_clone_of_its_disk_starts_afresh(site, cards, keeps):
+    site.write_released_folder()
+    site.visit(**A)
+    sysroot = site.machine(**A | {"boot": "2", "name": "new", "cards": cards})
+    assert (site.folder(sysroot, is_system=True) == site.top) == keeps

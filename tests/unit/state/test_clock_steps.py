@@ -1,11 +1,14 @@
 """What a step of the wall clock does to stored times."""
 
+import time
+
 import msgspec
 
 from gpuwatchd.diagnosis.telemetry_trend import Counter, GpuTrend, Period, Trend
-from gpuwatchd.model.records import Cursor, Hold
+from gpuwatchd.model.gpu import Gpu
+from gpuwatchd.model.records import Cursor, Hold, KnownGpu
 from gpuwatchd.model.state import State
-from gpuwatchd.state.clock import shift_times
+from gpuwatchd.state.clock import follow_clock, shift_times
 from gpuwatchd.state.cursors import TREND, read_cursor, write_cursor
 
 
@@ -49,3 +52,11 @@ def test_the_released_forms_of_other_readers_times_move():
         state.bookmarks[reader] = Cursor(reader=reader, position=msgspec.json.encode(position).decode())
     shift_times(state, 50, now=1000)
     assert {key: msgspec.json.decode(each.position) for key, each in state.bookmarks.items()} == stored(150.0)
+
+
+def test_a_fault_from_a_boot_whose_clock_was_ahead_does_not_stay_in_the_future():
+    ahead = time.time() + 8 * 3600
+    known = KnownGpu(gpu=Gpu(id="0000:1a:00.0", vendor="nvidia", name="A100"), evidence_since=ahead)
+    state = State(gpus={known.key: known})
+    now = follow_clock(state)
+    assert state.gpus[known.key].evidence_since == now
