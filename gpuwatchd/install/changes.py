@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuwatchd.state.storage.folder import write_atomically
+from gpuwatchd.machines.files import write_atomically
 
 
 class File(NamedTuple):

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
+from gpuwatchd.machines.files import write_atomically
 from gpuwatchd.state.storage.connection import FAILURES, companion, peek, write_lock
 from gpuwatchd.state.storage.database import DATABASE_NAME
-from gpuwatchd.state.storage.folder import write_atomically
 
 
 class DatabaseCopy:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
+from gpuwatchd.machines.files import is_root_in_users_folder
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import FORMAT, VERSION, Snapshot
-from gpuwatchd.state.storage.folder import is_root_in_users_folder
 
 MAX_MIB = 64
 _HEAD_CHARACTERS = 200

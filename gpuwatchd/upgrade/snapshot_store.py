@@ -4,9 +4,10 @@ import os
 import re
 from pathlib import Path
 
+from gpuwatchd.machines.files import state_subfolder, write_atomically
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
-from gpuwatchd.state.storage.folder import prepare_state_folder, state_subfolder, write_atomically
+from gpuwatchd.state.storage.folder import prepare_state_folder
 from gpuwatchd.upgrade.documents import (
     decode_snapshot,
     encode_snapshot,

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from gpuwatchd.state.storage.folder import write_atomically
+from gpuwatchd.machines.files import write_atomically
 
 _STUCK_SECONDS = 30
 _CLOSE_SECONDS = 5

@@ -7,10 +7,11 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from gpuwatchd.machines.files import is_root_in_users_folder, write_atomically
 from gpuwatchd.model.records import Cursor
 from gpuwatchd.model.state import State
 from gpuwatchd.state.storage.connection import Tables
-from gpuwatchd.state.storage.folder import STATE_FILE_MODE, is_root_in_users_folder, write_atomically
+from gpuwatchd.state.storage.folder import STATE_FILE_MODE
 from gpuwatchd.state.storage.schema import RECORD_TABLES
 
 # The name of the cursor that numbers the backups. The database gets each number before the backup does.

@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from gpuwatchd.state.storage.folder import is_root_in_users_folder, open_lock_file, open_state_file
+from gpuwatchd.machines.files import is_root_in_users_folder
+from gpuwatchd.state.storage.folder import open_lock_file, open_state_file
 from gpuwatchd.state.storage.schema import RECORD_TABLES, SCHEMA_VERSION, migrate
 
 # By table, then by key.

@@ -10,23 +10,10 @@ from pathlib import Path
 from gpuwatchd.config.locations import SYSTEM_STATE, service_is_installed
 from gpuwatchd.machines.files import (
     STATE_FOLDER_MODE,
-    is_root_in_users_folder,
     opened_folder,
-    state_subfolder,
     write_atomically,
 )
 from gpuwatchd.model.errors import UsageError
-
-__all__ = [
-    "STATE_FILE_MODE",
-    "is_root_in_users_folder",
-    "open_lock_file",
-    "open_state_file",
-    "prepare_state_folder",
-    "refuse_services_folder",
-    "state_subfolder",
-    "write_atomically",
-]
 
 STATE_FILE_MODE = 0o640
 # Whoever can read a file can lock it.

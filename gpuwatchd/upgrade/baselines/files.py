@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
+from gpuwatchd.machines.files import state_subfolder, write_atomically
 from gpuwatchd.model.baselines import Baseline
 from gpuwatchd.model.comparison import Comparison
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.snapshot import Snapshot
-from gpuwatchd.state.storage.folder import state_subfolder, write_atomically
 from gpuwatchd.upgrade.documents import decode_snapshot, read_stored
 
 _FOLDER = "baselines"

@@ -5,9 +5,9 @@ import stat
 import pytest
 
 from gpuwatchd.config.settings import HistorySettings
+from gpuwatchd.machines.files import state_subfolder, write_atomically
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.state.storage.database import Store
-from gpuwatchd.state.storage.folder import state_subfolder, write_atomically
 from gpuwatchd.state.storage.locks import gpu_lock
 
 
