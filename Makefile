@@ -18,7 +18,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run install uninstall bundle test test-slow test-gpu e2e lint bench peers clean
+.PHONY: run install uninstall bundle test test-slow bytecode test-gpu e2e lint bench peers clean
 
 run: $(VENV)/.torch
 	exec $(BIN)/gpuwatchd run $(ARGS)
@@ -36,11 +36,15 @@ bundle: $(VENV)/.daemon
 	$(BIN)/python scripts/bundle/build.py $(PYTHON_VERSION:%=--python-version=%) $(MACHINE:%=--machine=%) $(ARGS)
 
 # ARGS=--coverage also prints how many lines the tests ran in their own process.
-test: $(VENV)/.dev
+test: bytecode
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-slow: $(VENV)/.dev
+test-slow: bytecode
 	$(PYTEST) -m slow $(ARGS)
+
+# The tests start thousands of processes. Under PYTHONDONTWRITEBYTECODE each would compile the package again.
+bytecode: $(VENV)/.dev
+	$(BIN)/python -m compileall -q gpuwatchd tests/support
 
 # The acceptance run on real GPUs.
 test-gpu: $(VENV)/.dev
