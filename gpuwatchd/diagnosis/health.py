@@ -41,12 +41,12 @@ def missing_probe_evidence(
     present = [record for record in records if record and record.stack]
     if len(present) < len(records):
         return "not probed yet"
-    if any(record.boot_id == "" for record in present):
-        return "not probed since a reboot, a fault or a new driver load"
-    if any(record.boot_id != boot_id for record in present):
+    if any(record.boot_id not in (boot_id, "") for record in present):
         return "not probed since boot"
     if any(record.stack != stack for record in present):
         return "not probed since the stack changed"
+    if any(record.boot_id == "" for record in present):
+        return "not probed since a reboot, a fault or a new driver load"
     return None
 
 

@@ -86,7 +86,7 @@ def test_a_failure_among_several_gpus_is_blamed_on_none_of_them(lab, scripted):
 def test_a_repaired_driver_ends_what_it_did_to_multi_gpu_too(lab, scripted):
     lab.add_nvidia(), lab.add_nvidia()
     lab.python.plant("init", "throw", text="CUDA initialization: Error 802: system not yet initialized")
-    assert lab.check("--probe", "cross_entropy", "--probe", "multi_gpu")["exit"] == 2
+    assert lab.check("--probe", "cross_entropy", "--probe", "multi_gpu")["exit"] == 1
     lab.python.heal()
     assert lab.check()["exit"] == 0
 

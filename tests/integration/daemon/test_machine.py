@@ -77,7 +77,7 @@ def test_uncorrectable_memory_needs_a_reset_and_a_pass_and_is_known_when_it_retu
     lab.reboot()
     gpu.set(ecc=[0, 0])
     assert lab.check("--no-probes")["exit"] == 2
-    assert lab.check()["exit"] == 0
+    assert lab.check("--level", "full")["exit"] == 0
     gpu.set(ecc=[0, 1])
     assert finding(lab.check("--no-probes"), "ecc_uncorrectable")["repeat"] is True
 
@@ -87,9 +87,9 @@ def test_a_reset_without_a_reboot_also_ends_what_the_kernel_said(lab, scripted):
     lab.check("--no-probes")
     lab.log_kernel(f"NVRM: Xid (PCI:{gpu.id[:-2]}): 48, An uncorrectable double bit error")
     gpu.set(ecc=[0, 1])
-    assert {found["source"] for found in lab.check()["findings"]} == {"kernel", "telemetry"}
+    assert set(finding(lab.check(), "ecc_uncorrectable")["sources"]) == {"kernel", "telemetry"}
     gpu.set(ecc=[0, 0])
-    assert lab.check()["exit"] == 0
+    assert lab.check("--level", "full")["exit"] == 0
 
 
 def test_a_verdict_goes_stale_when_the_daemon_cannot_read_the_host(lab, scripted):
