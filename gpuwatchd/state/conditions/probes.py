@@ -146,7 +146,9 @@ def _why_over(condition: Condition, run: ProbeRun, stack_changed: bool, flaky_pr
     probe, _, kind = condition.subject.partition("/")
     critical = condition.severity == "critical"
     if probe in (STARTUP, OUTPUT):
-        fails_otherwise = any(result.counts for result in run.results) and not critical
+        # The same failure in multi_gpu's run has another subject, and is no sign that this one is over.
+        causes = {result.cause for result in run.results if result.counts}
+        fails_otherwise = bool(causes) and condition.cause not in causes and not critical
         ran = any(result.outcome == "pass" for result in run.results) or (run.device and not run.unfinished)
         return (
             "the worker no longer reports it"
