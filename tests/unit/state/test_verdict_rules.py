@@ -19,4 +19,4 @@ def test_no_sequence_breaks_a_rule(seed):
 @pytest.mark.parametrize(("rule", "owner", "name", "mutant"), list(MUTANTS.values()), ids=list(MUTANTS))
 def test_the_sequences_notice_a_missing_safeguard(rule, owner, name, mutant):
     with mock.patch.object(owner, name, mutant), pytest.raises(AssertionError, match=rule):
-        run_sequences(PARTS * SEQUENCES, from_seed=0, shrink=False)
+        run_sequences(10_000, from_seed=0, shrink=False)
