@@ -13,7 +13,7 @@ from unittest import mock
 from tests.support.verdict_model import machine
 from tests.support.verdict_model.mutants import MUTANTS
 
-# Hypothesis slows down as it remembers more sequences, so each seed gets only this many.
+# A seed stops at its first broken rule and runs on one core, so there are many short ones.
 _SEQUENCES_A_SEED = 1000
 
 

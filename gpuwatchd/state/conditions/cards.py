@@ -102,6 +102,7 @@ def _follow_cards(step: Step, listed: Sequence[Gpu]) -> None:
     """A moved card keeps its records, and a new card in its slot starts fresh."""
     state = step.state
     cards = {gpu.id: gpu for gpu in listed if gpu.parent is None}
+    # By id and UUID, so that a sample does not compare every card with every other.
     by_name = defaultdict(list)
     for gpu in cards.values():
         for name in {gpu.card_id, gpu.uuid} - {None}:

@@ -30,6 +30,7 @@ def follow_faults(step: Step, settings: Settings) -> None:
 
 
 def end_faults(step: Step) -> None:
+    """End each fault that has no condition left. Its card must then pass the full level."""
     for card, cause in _end_inactive(step):
         # What it passed while the fault lasted proves nothing.
         require_new_probes(step, card)

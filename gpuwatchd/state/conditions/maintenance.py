@@ -47,7 +47,7 @@ class Window(Struct, frozen=True):
         began, ran_out = self.times
         if logged_at is not None and uptime_now is not None:
             when, slack = now - (uptime_now - logged_at), 1 + _DRIFT * uptime_now
-            # Otherwise the clocks disagree with the line's number, as they do after a suspend.
+            # The line's number is after the pause's start, so an earlier time is wrong, as after a suspend.
             if when >= began - slack:
                 return when <= ran_out + slack
         return now - ran_out <= _PROMPT_SECONDS
