@@ -21,6 +21,7 @@ COMMANDS = {
     "explain": "find the root cause in a job's or the kernel's log",
     "isolate": "narrow a failing probe by experiment",
     "burn": "put all GPUs under sustained, verified load, as for a new or repaired node",
+    "netcheck": "find the bad node of a job; start it once on each node, with srun or torchrun",
     "report": "collect the evidence for a vendor's return or an upstream bug",
     "snapshot": "record the stack, the full level's results and timings",
     "compare": "say whether an upgrade made things better or worse",

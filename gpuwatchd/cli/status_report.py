@@ -4,7 +4,7 @@ from msgspec.structs import asdict, replace
 
 from gpuwatchd.cli.output import EXIT_STATUS, print_json
 from gpuwatchd.cli.terminal import Cell, Terminal, cell
-from gpuwatchd.export.phrases import IN_USE, affected_text, health_counts, held_by, ways_to_verify
+from gpuwatchd.export.phrases import IN_USE, affected_text, health_counts, held_by, port_rows, ways_to_verify
 from gpuwatchd.export.summary import fault_counts, finding_groups, reporters, summarize
 from gpuwatchd.model.ages import terse_age
 from gpuwatchd.model.status import GpuStatus, Status
@@ -38,6 +38,7 @@ def present_summary(status: StatusSummary) -> int:
     )
     for sentence in ways_to_verify(status.gpus):
         terminal.line(sentence)
+    terminal.table(("PORT", "KIND", "LINK", "FIRMWARE", "ERRORS SO FAR"), port_rows(status.fabric_ports))
     _print_faults(terminal, status)
     _print_probes(terminal, status)
     _print_unverified(terminal, status)

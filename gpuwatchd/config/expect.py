@@ -13,12 +13,14 @@ CARD_FIELDS = ("model", "driver", "vbios")
 
 
 class ExpectSettings(Section, frozen=True, kw_only=True):
-    """The [expect] table: the cards that this machine should have. What is left out is not checked."""
+    """The [expect] table: what this machine should have. What is left out is not checked."""
 
     gpus: Annotated[int, Meta(ge=0, le=1024)] | None = None
     model: Accepted = None
     driver: Accepted = None
     vbios: Accepted = None
+    # The fewest InfiniBand or RoCE ports that should be up.
+    fabric_ports: Annotated[int, Meta(ge=0, le=1024)] | None = None
 
     def __post_init__(self) -> None:
         for field in CARD_FIELDS:

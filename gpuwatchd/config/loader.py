@@ -23,6 +23,7 @@ from gpuwatchd.worker.cases import QUICK_PROBES
 _PURPOSES: dict[str | None, Purpose] = {
     "status": "ask",
     "doctor": "ask",
+    "netcheck": "ask",
     "events": "read",
     "pause": "change",
     "resume": "change",
@@ -30,7 +31,7 @@ _PURPOSES: dict[str | None, Purpose] = {
     "slurm": "change",
 }
 # One environment's failure decides these commands' verdicts, so they use an advisory one only if it is named.
-_WITHOUT_ADVISORY = ("snapshot", "compare", "selftest", "explain")
+_WITHOUT_ADVISORY = ("snapshot", "compare", "selftest", "explain", "netcheck")
 
 
 class Overrides(Struct, frozen=True, kw_only=True):
@@ -119,6 +120,11 @@ def load_configuration(overrides: Overrides) -> Configuration:
         or str(default_state_dir(for_daemon=overrides.command == "run")),
         sysroot=_first_path(overrides.sysroot, stored.sysroot, folder) or "/",
         serving=replace(stored.serving, **serving_paths),
+        kubernetes=replace(
+            stored.kubernetes,
+            token_file=_absolute(stored.kubernetes.token_file, folder),
+            ca_file=_absolute(stored.kubernetes.ca_file, folder),
+        ),
         probes=replace(
             stored.probes,
             interval=overrides.interval or stored.probes.interval,

@@ -10,6 +10,7 @@ from gpuwatchd.config.burn import BurnSettings
 from gpuwatchd.config.discovery import DiscoverySettings
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.expect import ExpectSettings
+from gpuwatchd.config.kubernetes import KubernetesSettings
 from gpuwatchd.config.section import Section
 from gpuwatchd.config.serving import LogFormat, ServingSettings
 from gpuwatchd.config.telemetry import TelemetrySettings, Thresholds
@@ -118,6 +119,10 @@ class AdvisorySettings(Section, frozen=True, kw_only=True):
 class PolicySettings(Section, frozen=True, kw_only=True):
     """The [policy] table: what follows from a verdict."""
 
+    # "hardware" also takes a node out for a warning that an experiment pinned on a card.
+    drain_on: Literal["failed", "hardware"] = "failed"
+    # The share of the GPU nodes that gpuwatchd may have out of service at once. Two always may be.
+    max_drained: Annotated[float, Meta(ge=0, le=1)] = 0.25
     # The same critical hardware fault this often in 30 days holds until an operator clears it.
     repeat_limit: Annotated[int, Meta(ge=1, le=1000)] = 2
 
@@ -176,6 +181,7 @@ class Settings(Section, frozen=True, kw_only=True):
     thresholds: Thresholds = Thresholds()
     expect: ExpectSettings = ExpectSettings()
     policy: PolicySettings = PolicySettings()
+    kubernetes: KubernetesSettings = KubernetesSettings()
     isolate: IsolateSettings = IsolateSettings()
     upgrade: UpgradeSettings = UpgradeSettings()
     discovery: DiscoverySettings = DiscoverySettings()

@@ -243,6 +243,7 @@ class _Daemon:
             sender.close()
         await asyncio.to_thread(self._publisher.close)
         await asyncio.to_thread(self._service.stop)
+        await asyncio.to_thread(self._service.node_updates.sign_off)
 
     async def _replace_service(self, prepared: _Prepared) -> None:
         settings = prepared.configuration.settings

@@ -73,6 +73,8 @@ class Publisher:
         self._textfile: Textfile | None = None
         self._collector = MetricsCollector()
         self._discovery_families: Sequence[Family] = ()
+        # Why the node in Kubernetes could not be updated. Empty if it could, and None if it is not kept.
+        self.kubernetes_error: str | None = None
         # The formats that scrapers have asked for. Each new state is rendered in them before it is served.
         self._formats: frozenset[Format] = frozenset()
         self._mutex = threading.Lock()
@@ -100,9 +102,9 @@ class Publisher:
     def publish(self, rounds: RoundRunner, probes: Sequence[str]) -> None:
         with self._mutex:
             store_error, textfile = self._store.error, self._textfile
-            textfile_error = textfile.error if textfile else None
+            textfile_error, kubernetes_error = textfile.error if textfile else None, self.kubernetes_error
             refused = self.reload_error and f"The old configuration stays in force: {self.reload_error}"
-            notes = [note for note in (refused, store_error, textfile_error) if note]
+            notes = [note for note in (refused, store_error, textfile_error, kubernetes_error) if note]
             with rounds.report(probes) as report:
                 status = report.status(time.time(), notes)
                 records, tallies, sample = (
@@ -112,7 +114,7 @@ class Publisher:
                 )
             flags = {"reload": self.reload_error is None, "store": store_error is None}
             families = self._collector.families(status, records, tallies, sample, flags)
-            families += _optional_families(self._settings, status, textfile_error)
+            families += _optional_families(self._settings, status, textfile_error, kubernetes_error)
             families += self._discovery_families
             events, scrapes = self._recent_events(), Scrapes(families, self._formats)
             if textfile:
@@ -140,6 +142,9 @@ class Publisher:
         self._formats |= {wanted}
         names = {name.decode(errors="replace") for name in request.query_arguments.get("name[]", ())}
         return self._latest().scrapes.reply(wanted, names)
+
+    def served_status(self) -> Status:
+        return self._latest().status
 
     def status(self) -> Reply:
         published = self._latest()
@@ -180,11 +185,14 @@ def _json_reply(document: object) -> Reply:
 
 
 def _optional_families(
-    settings: ServingSettings, status: Status, textfile_error: str | None
+    settings: ServingSettings, status: Status, textfile_error: str | None, kubernetes_error: str | None
 ) -> Iterator[Family]:
     if settings.textfile:
         meaning = "0 if the last write of the file for node_exporter failed."
         yield family("textfile_success", meaning, [], [([], textfile_error is None)])
+    if kubernetes_error is not None:
+        meaning = "0 if the last update of the node in Kubernetes failed."
+        yield family("kubernetes_success", meaning, [], [([], not kubernetes_error)])
     if settings.amd_rocm_names != "off":
         yield from rocm_families(status, settings.amd_rocm_names)
 

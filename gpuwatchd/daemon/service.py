@@ -10,6 +10,7 @@ from dataclasses import replace
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.discovery import Discovery
 from gpuwatchd.daemon.full_level import FullLevel
+from gpuwatchd.daemon.kubernetes import NodeUpdates
 from gpuwatchd.daemon.liveness import Liveness
 from gpuwatchd.daemon.publisher import Publisher
 from gpuwatchd.daemon.quick_level import QuickLevel
@@ -62,6 +63,7 @@ class Service:
         self._discovery = Discovery(
             configuration, lambda: self._engine.host.sample, publisher.offer_discovery, self._stop
         )
+        self.node_updates = NodeUpdates(configuration, store, publisher, self.has_published, self._stop)
         self._round_numbers = itertools.count()
         self._threads: list[threading.Thread] = []
         self._revision: int | None = None
@@ -77,6 +79,7 @@ class Service:
             # Not joined when stopping: a dead file server can block it for ever.
             threading.Thread(target=self._follow_job_logs, args=(patterns,), name="jobs", daemon=True).start()
         self._discovery.start()
+        self.node_updates.start()
 
     def stop(self) -> None:
         self._stop.set()

@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from gpuwatchd import __version__
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.causes import MAY_BE_CRITICAL
+from gpuwatchd.diagnosis.draining import drain_faults
 from gpuwatchd.diagnosis.duplicates import merge_sources
 from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
 from gpuwatchd.diagnosis.health import (
@@ -39,6 +40,7 @@ from gpuwatchd.model.results import STARTUP, Result
 from gpuwatchd.model.state import State
 from gpuwatchd.model.status import EnvironmentStatus, GpuStatus, SilenceStatus, Status
 from gpuwatchd.model.telemetry import Readings
+from gpuwatchd.state.brake import withheld_drain
 from gpuwatchd.state.holders import host_use, without_users
 from gpuwatchd.state.inventory import recent_faults
 from gpuwatchd.state.pauses import describe_pause, maintenance_pause, pause_of
@@ -74,13 +76,15 @@ class HealthReport:
             baseline_key(gpu.id, each.name) for gpu in managed for each in self.configuration.environments
         )
         baselines = [baseline for key in keys if (baseline := self.state.baselines.get(key))]
+        withheld = withheld_drain(self.state, drain_faults(findings, self.configuration.settings.policy))
+        braked = [f"The host stays in service with its faults: {withheld}."] if withheld else []
         return Status(
             version=__version__,
             host=socket.gethostname(),
             time=now,
             health=worst(gpu.health for gpu in gpus) if gpus else health_of(findings, has_evidence=False),
             basis="probes" if self.probes else "passive",
-            notes=(*self._notes(managed), *notes),
+            notes=(*self._notes(managed), *braked, *notes),
             gpus=tuple(gpus),
             unmanaged=tuple(gpu for gpu in self.gpus if gpu.state == "unmanaged"),
             environments=tuple(map(self._environment_status, self.configuration.environments)),
@@ -89,6 +93,8 @@ class HealthReport:
             silences=tuple(
                 SilenceStatus(**asdict(silence)) for silence in self.configuration.settings.silence
             ),
+            fabric_ports=self.sample.physical_ports if self.sample else (),
+            drain_withheld=withheld,
             results=(*stored, *skipped),
             # A card that moved to another slot keeps its comparison, which still names the old id.
             comparisons=tuple(

@@ -1,9 +1,10 @@
-"""What the page and the terminal both say about the GPUs' users."""
+"""What the page and the terminal both say about the GPUs, their users and the network ports."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from gpuwatchd.model.ages import terse_age
+from gpuwatchd.model.fabric import FabricPort
 from gpuwatchd.model.findings import HEALTH_STATES
 from gpuwatchd.model.records import Affected
 from gpuwatchd.model.status import GpuStatus
@@ -46,6 +47,20 @@ def affected_text(affected: Iterable[Affected]) -> str:
     for each in dict.fromkeys(affected):
         pids[each.user, each.job] += [] if each.pid is None else [each.pid]
     return "; ".join(_one_user(user, job, numbers) for (user, job), numbers in pids.items())
+
+
+def port_rows(ports: Iterable[FabricPort]) -> list[tuple[str | None, ...]]:
+    """Each port's name, kind, link, firmware, and errors since its counters began."""
+    return [
+        (
+            port.name,
+            (port.link_layer or "") + " (management)" * (port.role == "management"),
+            port.link,
+            port.firmware,
+            ", ".join(f"{count} {name}" for name, count in port.errors.items() if count),
+        )
+        for port in ports
+    ]
 
 
 def _one_user(user: str | None, job: str | None, pids: Sequence[int]) -> str:

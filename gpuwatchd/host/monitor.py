@@ -130,6 +130,8 @@ class HostMonitor:
             readings={key: value for key, value in sampled.readings.items() if key in managed},
             processes={key: self._disclosed(who) for key, who in sampled.processes.items() if key in managed},
             collectors=tuple(self._dated(status, taken) for status in (own, *sampled.collectors)),
+            fabric_ports=sampled.fabric_ports,
+            peer_setup=sampled.peer_setup,
         )
 
     def _take_sample(self, bus: Bus, known: dict[str, Gpu], epoch: int, *, recount: bool) -> SamplerReport:

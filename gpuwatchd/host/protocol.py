@@ -8,6 +8,7 @@ from msgspec import Struct
 from gpuwatchd.host.pci import Bus, PciFunction
 from gpuwatchd.host.sampler.calls import Calls
 from gpuwatchd.model.activity import Activity, GpuProcess
+from gpuwatchd.model.fabric import FabricPort, PeerSetup
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
@@ -43,6 +44,8 @@ class SamplerReport(Struct, kw_only=True):
     processes: dict[str, tuple[GpuProcess, ...]] = {}
     collectors: list[CollectorStatus] = []
     xid_events: list[XidEvent] = []
+    fabric_ports: tuple[FabricPort, ...] | None = None
+    peer_setup: PeerSetup | None = None
     # The vendor library on disk is no longer the one loaded, so only a new sampler sees what a new job would.
     outdated: bool = False
     # Some calls have not returned, and ending the sampler would end them.

@@ -1,5 +1,6 @@
 """The configuration that an install puts in place."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Sequence
@@ -28,6 +29,11 @@ _UNDER_SLURM = """
 # This host runs Slurm, and a GPU that a job has been given is the job's even while it idles. So
 # probes.when_held_idle is off, and VERIFY_AFTER in the Slurm hooks' settings has GPUs probed between jobs.
 """
+_DRAIN_ON_HARDWARE = """
+[policy]
+# Under Slurm or Kubernetes, also take the node out for a warning that an experiment pinned on a card.
+drain_on = "hardware"
+"""
 _NO_ENVIRONMENT = """
 # Nothing is probed until a Python that has torch is named:
 # [[environment]]
@@ -50,7 +56,8 @@ def choose_config(
             raise UsageError(f"--config {given} is not a file; save the configuration in one")
         read_toml(given, Settings)
     paths = list(dict.fromkeys(map(_interpreter, pythons)))
-    wanted = given.read_bytes() if given else first_config(paths, _UNDER_SLURM if under_slurm else _HELD_IDLE)
+    busy_policy = _UNDER_SLURM if under_slurm else _HELD_IDLE
+    wanted = given.read_bytes() if given else first_config(paths, busy_policy + _DRAIN_ON_HARDWARE)
     if not os.path.lexists(target):
         return wanted, []
     present = target.read_bytes()
@@ -59,9 +66,9 @@ def choose_config(
     if replace:
         return wanted, []
     # The unedited example contains nothing that the admin wrote, so it may be replaced. Its policy stays.
-    for busy_policy in ("", _HELD_IDLE, _UNDER_SLURM):
-        if present == first_config([], busy_policy):
-            return wanted if given else first_config(paths, busy_policy), []
+    for policies in map("".join, itertools.product(("", _HELD_IDLE, _UNDER_SLURM), ("", _DRAIN_ON_HARDWARE))):
+        if present == first_config([], policies):
+            return wanted if given else first_config(paths, policies), []
     if given:
         return None, [f"Kept {target}, which differs from {given}; --replace-config replaces it."]
     named = {entry.python for entry in read_toml(target, Settings).environment}
@@ -78,7 +85,7 @@ def runs_slurm() -> bool:
     return is_running or shutil.which("slurmd") is not None
 
 
-def first_config(pythons: Sequence[str], busy_policy: str = _HELD_IDLE) -> bytes:
+def first_config(pythons: Sequence[str], policies: str = _HELD_IDLE + _DRAIN_ON_HARDWARE) -> bytes:
     tables: dict[str, str] = {}
     for python in pythons:
         name = stem = _name_of(Path(python))
@@ -87,7 +94,7 @@ def first_config(pythons: Sequence[str], busy_policy: str = _HELD_IDLE) -> bytes
             number += 1
             name = f"{stem}-{number}"
         tables[name] = "\n[[environment]]\n" + tomli_w.dumps({"name": name, "python": python})
-    return (_HEADER + busy_policy + ("".join(tables.values()) or _NO_ENVIRONMENT)).encode()
+    return (_HEADER + policies + ("".join(tables.values()) or _NO_ENVIRONMENT)).encode()
 
 
 def _interpreter(python: str) -> str:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from gpuwatchd.model.activity import GpuProcess
+from gpuwatchd.model.fabric import FabricPort, PeerSetup
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.telemetry import CollectorStatus, Readings, XidEvent
 
@@ -36,3 +37,11 @@ class HostSample(Struct, frozen=True, kw_only=True):
     collectors: tuple[CollectorStatus, ...] = ()
     # Those that NVML reported since the previous sample.
     xid_events: tuple[XidEvent, ...] = ()
+    # Both are None if they could not be read.
+    fabric_ports: tuple[FabricPort, ...] | None = None
+    peer_setup: PeerSetup | None = None
+
+    @property
+    def physical_ports(self) -> tuple[FabricPort, ...]:
+        """Virtual functions come and go with pods, by the hundred, and only mirror their adapter's link."""
+        return tuple(port for port in self.fabric_ports or () if port.role != "virtual")

@@ -265,6 +265,13 @@ class CrashStreak(Struct, kw_only=True):
     until: Deadline
 
 
+class WithheldDrain(Struct, frozen=True):
+    """The brake's latest refusal to take this host out of service."""
+
+    reason: str
+    time: Timestamp
+
+
 EventKind = Literal[
     "raised",
     "cleared",

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from gpuwatchd.model.fabric import FabricPort
 from gpuwatchd.model.findings import Finding, Source
 from gpuwatchd.model.gpu import GpuState, Vendor
 from gpuwatchd.model.results import Result
@@ -90,5 +91,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     gpus: tuple[SnapshotGpu, ...]
     # The ids of other GPUs that were present, but not chosen, excluded or divided into partitions.
     left_out: tuple[str, ...] = ()
+    # None if they were not read, as by a release that knew of none.
+    fabric_ports: tuple[FabricPort, ...] | None = None
     findings: tuple[SnapshotFinding, ...]
     runs: tuple[Run, ...]

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gpuwatchd.model.activity import GpuProcess
 from gpuwatchd.model.baselines import BaselineStatus, ComparisonStatus
+from gpuwatchd.model.fabric import FabricPort
 from gpuwatchd.model.findings import Health
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.records import Condition, Fault, Hold
@@ -78,6 +79,10 @@ class HostStatus(Struct, frozen=True, kw_only=True):
     findings: tuple[Condition, ...]
     holds: tuple[Hold, ...]
     silences: tuple[SilenceStatus, ...]
+    # InfiniBand and RoCE ports, without virtual functions.
+    fabric_ports: tuple[FabricPort, ...] = ()
+    # Why the brake keeps the host in service, although its faults would take it out.
+    drain_withheld: str | None = None
 
 
 class Status(HostStatus, frozen=True, kw_only=True):

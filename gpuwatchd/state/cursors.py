@@ -4,17 +4,26 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from gpuwatchd.diagnosis.fabric.history import FabricHistory
 from gpuwatchd.diagnosis.telemetry.trend import Trend
 from gpuwatchd.model.card_history import CounterHistory, StoredIsolation
 from gpuwatchd.model.holders import HostUse
-from gpuwatchd.model.records import CrashStreak, Cursor, IsolationAttempts, KernelPosition, Storm, Streak
+from gpuwatchd.model.records import (
+    CrashStreak,
+    Cursor,
+    IsolationAttempts,
+    KernelPosition,
+    Storm,
+    Streak,
+    WithheldDrain,
+)
 from gpuwatchd.model.state import State
 
 T = TypeVar("T")
 
 STORMS, ISOLATION_ATTEMPTS, CRASH_STREAKS, TREND = "storms", "isolation attempts", "crashing cases", "trend"
 STREAKS, KERNEL, HOLDERS = "streaks", "kernel", "holders"
-COUNTERS, ISOLATIONS = "card counters", "isolations"
+COUNTERS, ISOLATIONS, FABRIC, BRAKE = "card counters", "isolations", "fabric", "brake"
 # The types of the cursors that contain a Timestamp or a Deadline, so that any process can shift them after a
 # clock step.
 TIMED_TYPES: dict[str, Any] = {
@@ -26,6 +35,8 @@ TIMED_TYPES: dict[str, Any] = {
     HOLDERS: HostUse,
     COUNTERS: dict[str, CounterHistory],
     ISOLATIONS: list[StoredIsolation],
+    FABRIC: FabricHistory,
+    BRAKE: WithheldDrain,
 }
 
 

@@ -27,6 +27,7 @@ from gpuwatchd.upgrade.failures import failing_cases, uncompared_failures
 from gpuwatchd.upgrade.pairing import Pairs, is_same_host, pair_environments, pair_gpus
 from gpuwatchd.upgrade.run_changes import RunComparison
 from gpuwatchd.upgrade.speeds import common_timings, drift_between
+from gpuwatchd.upgrade.stacks import fabric_stack
 
 if TYPE_CHECKING:
     from gpuwatchd.stack.advisories import Advisory
@@ -265,6 +266,11 @@ def _stack_changes(
         {"host": before.host, **before.stack}, {"host": after.host, **after.stack}
     ):
         yield StackChange(key=key, before=old, after=new)
+    if before.fabric_ports is not None and after.fabric_ports is not None:
+        for key, old, new in _differences(
+            fabric_stack(before.fabric_ports), fabric_stack(after.fabric_ports)
+        ):
+            yield StackChange(key=key, before=old, after=new)
     cards = defaultdict(list)
     for pair in gpus.both:
         identity = [{"gpu": gpu.name, "uuid": gpu.uuid or "unknown", **gpu.stack} for gpu in pair]

@@ -11,6 +11,7 @@ import msgspec
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.host.firmware import read_firmware
 from gpuwatchd.model.environment import Environment, Software
+from gpuwatchd.model.fabric import FabricPort
 from gpuwatchd.model.gpu import Gpu
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.snapshot import SnapshotGpu, Stack
@@ -64,6 +65,12 @@ def environment_stack(environment: Environment, software: Software | None) -> St
         "transformers": software.transformers,
     }
     return started | _present(versions) | software.components
+
+
+def fabric_stack(ports: Sequence[FabricPort]) -> Stack:
+    """Each adapter's firmware and each port's link. No baseline follows them, as no probe uses a port."""
+    firmware = {f"fabric.{port.device}.firmware": port.firmware for port in ports}
+    return _present(firmware | {f"fabric.{port.name}": port.link for port in ports})
 
 
 def is_same_build(one: Software, other: Software) -> bool:

@@ -130,6 +130,7 @@ def take_snapshots(
             },
             gpus=tuple(described),
             left_out=_left_out(engine, gpus),
+            fabric_ports=None if sample.fabric_ports is None else sample.physical_ports,
             findings=findings_about(conditions, gpus, [each.name for each in environments]),
             runs=tuple(
                 trial.run(gpu, engine.rounds.software.get(trial.environment.name))

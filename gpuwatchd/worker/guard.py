@@ -37,8 +37,8 @@ def main(request: dict[str, Any]) -> NoReturn:
             os.environ[name] = value
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     guard = os.getpid()
-    # The rest of standard input is for a burn's worker, which waits for it.
-    request["orders"], orders = os.pipe() if request["task"] == "burn" else (None, None)
+    # The rest of standard input is for a burn's worker or the store's relay, which wait for it.
+    request["orders"], orders = os.pipe() if request["task"] in ("burn", "store") else (None, None)
     worker = os.fork()
     if worker == 0:
         _be_worker(request, channel, guard)

@@ -57,6 +57,11 @@ def _start(request: dict[str, Any], channel: Channel) -> Device | None:
         return None
     if request["task"] == "locate":
         return None
+    if request["task"] in ("store", "pair"):
+        from .netcheck import pair, store
+
+        (store.relay if request["task"] == "store" else pair.run)(request, channel)
+        return None
     from .device import open_device
     from .facts import software_facts
 

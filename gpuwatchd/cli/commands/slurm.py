@@ -4,16 +4,19 @@ import argparse
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from gpuwatchd.cli.operator import changing_state
 from gpuwatchd.cli.options import duration, general_options, overrides_of
 from gpuwatchd.cli.output import OK, print_json
+from gpuwatchd.cluster.daemon_status import daemon_status
 from gpuwatchd.cluster.slurm.allocation import has_gpus, job_gpus
-from gpuwatchd.cluster.slurm.health_check import check_health, daemon_status
+from gpuwatchd.cluster.slurm.health_check import check_health
 from gpuwatchd.cluster.slurm.node import Controller
 from gpuwatchd.cluster.slurm.verifying import overdue_gpus, probed_since, wait_for_round
 from gpuwatchd.config.durations import Duration
 from gpuwatchd.config.loader import Configuration, load_configuration
+from gpuwatchd.diagnosis.draining import drain_faults
 from gpuwatchd.model.errors import UsageError
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.text import printable
@@ -41,7 +44,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("hook", choices=["health-check", "prolog", "epilog"])
     parser.add_argument("--node", metavar="NAME", help="the node to drain; default $SLURMD_NODENAME")
     parser.add_argument("--scontrol", metavar="PATH", default="scontrol", help="default: the one on PATH")
-    parser.add_argument("--quiet", action="store_true", help="print only drains, resumes and waits")
+    parser.add_argument(
+        "--quiet", action="store_true", help="print only drains, withheld drains, resumes and waits"
+    )
     group = parser.add_argument_group("health-check")
     group.add_argument("--dry-run", action="store_true", help="say what would be done, and why")
     group.add_argument("--no-resume", action="store_true", help="leave resuming to an operator")
@@ -71,7 +76,11 @@ def execute(arguments: argparse.Namespace) -> int:
     summary, fields = hook(configuration, arguments)
     if arguments.json:
         print_json(**fields)
-    elif not arguments.quiet or fields.get("action", "none") != "none" or fields.get("overdue"):
+    elif (
+        not arguments.quiet
+        or fields.get("action", "none") != "none"
+        or any(map(fields.get, ("overdue", "withheld")))
+    ):
         print(printable(summary))
     return OK
 
@@ -80,11 +89,11 @@ def _health_check(configuration: Configuration, arguments: argparse.Namespace) -
     controller, status = _controller(arguments), daemon_status(configuration)
     # Recent releases of Slurm say so when the node is in service, and then there is nothing to resume.
     resume = not arguments.no_resume and os.environ.get("SLURM_NODE_IS_HEALTHY") != "yes"
-    decision = check_health(status, controller, resume=resume, dry_run=arguments.dry_run)
+    decision = check_health(configuration, status, controller, resume=resume, dry_run=arguments.dry_run)
     done = {"drain": "Drained the node", "resume": "Resumed the node", "none": "No change"}
     planned = done | {"drain": "Would drain the node", "resume": "Would resume the node"}
-    summary = f"{(planned if arguments.dry_run else done)[decision.action]}: {decision.reason}"
-    return summary, {"health": status.health, "action": decision.action, "reason": decision.reason}
+    verb = "Not draining" if decision.withheld else (planned if arguments.dry_run else done)[decision.action]
+    return f"{verb}: {decision.reason}", {"health": status.health, **asdict(decision)}
 
 
 def _prolog(configuration: Configuration, arguments: argparse.Namespace) -> Report:
@@ -130,10 +139,11 @@ def _epilog(configuration: Configuration, arguments: argparse.Namespace) -> Repo
             start_pause(transaction.state, hold)
     fields["probed"] = probed = sorted(probed_since(status, overdue, since))
     summary += f" Overdue: {', '.join(overdue)}. Probed in time: {', '.join(probed) or 'none'}."
-    if status.health == "failed":
+    if drain_faults(status.findings, configuration.settings.policy):
         # The next job would start before the next health check.
-        decision = check_health(status, _controller(arguments), resume=False, dry_run=False)
-        fields |= {"action": decision.action, "reason": decision.reason}
+        decision = check_health(configuration, status, _controller(arguments), resume=False, dry_run=False)
+        fields |= asdict(decision)
+        summary += f" Not draining: {decision.reason}" if decision.withheld else ""
         summary += f" Drained the node: {decision.reason}" if decision.action == "drain" else ""
     wait_until_released(configuration.state_dir, overdue, driver=False, timeout=_LET_GO_SECONDS)
     return summary, fields

@@ -1,40 +1,62 @@
 """Slurm's health check: drains or resumes the node according to the running daemon's verdict."""
 
-import time
+import contextlib
 
-import msgspec
-
-from gpuwatchd.cluster.slurm.draining import Decision, decide
+from gpuwatchd.cluster.brake import GpuNode, brake, take_out
+from gpuwatchd.cluster.slurm.draining import Decision, decide, is_drained_by_us
 from gpuwatchd.cluster.slurm.node import Controller
 from gpuwatchd.config.loader import Configuration
-from gpuwatchd.model.errors import UsageError
+from gpuwatchd.diagnosis.draining import drain_faults
 from gpuwatchd.model.status import HostStatus
-from gpuwatchd.state.storage.summary_socket import fetch_summary
-
-_STALE_AFTER_INTERVALS = 3
-_STALE_MARGIN_SECONDS = 120
+from gpuwatchd.state.brake import note_brake
+from gpuwatchd.state.storage.opening import open_store
 
 
-def daemon_status(configuration: Configuration) -> HostStatus:
-    try:
-        status = msgspec.json.decode(fetch_summary(configuration.state_dir), type=HostStatus)
-    except msgspec.DecodeError as error:
-        raise UsageError(
-            f"cannot read the daemon's answer ({error}); restart it if gpuwatchd was upgraded"
-        ) from None
-    age = time.time() - status.time
-    if age > _STALE_AFTER_INTERVALS * configuration.settings.telemetry.interval + _STALE_MARGIN_SECONDS:
-        raise UsageError(f"the daemon's verdict is {age:.0f}s old; restart it")
-    return status
-
-
-def check_health(status: HostStatus, controller: Controller, *, resume: bool, dry_run: bool) -> Decision:
+def check_health(
+    configuration: Configuration, status: HostStatus, controller: Controller, *, resume: bool, dry_run: bool
+) -> Decision:
+    policy = configuration.settings.policy
+    has_faults = bool(drain_faults(status.findings, policy))
     # Every node runs this at the same moment, so do not query the controller when no action can follow.
-    if status.health == "unknown" or (status.health != "failed" and not resume):
+    if not has_faults and (status.health == "unknown" or not resume):
         return Decision("none", f"the verdict is {status.health}")
-    decision = decide(status, controller.show())
-    if decision.action == "drain" and not dry_run:
+    node = controller.show()
+    decision = decide(status, node, policy)
+    if decision.action == "drain" and not is_drained_by_us(node):
+        slurm = _Slurm(controller, decision.reason)
+        refusal = brake(slurm.nodes(), slurm.node, policy) if dry_run else take_out(slurm, policy)
+        decision = Decision("none", refusal, withheld=True) if refusal else decision
+    elif decision.action == "drain" and not dry_run:
         controller.drain(decision.reason)
     elif decision.action == "resume" and not dry_run:
         controller.undrain()
+    if not dry_run and (decision.withheld or status.drain_withheld):
+        with contextlib.closing(open_store(configuration)) as store:
+            note_brake(store, decision.reason if decision.withheld else None)
     return decision
+
+
+class _Slurm:
+    """Slurm as the brake sees it."""
+
+    def __init__(self, controller: Controller, reason: str) -> None:
+        self.node = controller.node
+        self._controller = controller
+        self._reason = reason
+
+    def nodes(self) -> list[GpuNode]:
+        nodes = self._controller.show_all()
+        # Where Slurm is not told of this node's GPUs, any node may have some.
+        is_told = any(each.has_gpus for each in nodes if each.name == self.node)
+        return [
+            GpuNode(each.name, each.partitions, each.reason_time if is_drained_by_us(each) else None)
+            for each in nodes
+            if "FUTURE" not in each.states and (each.has_gpus or not is_told or is_drained_by_us(each))
+        ]
+
+    def take_out(self) -> None:
+        self._controller.drain(self._reason)
+
+    def put_back(self) -> None:
+        if is_drained_by_us(self._controller.show()):
+            self._controller.undrain()

@@ -4,12 +4,15 @@ import os
 import pwd
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuwatchd.model.errors import UsageError
 
 _ANSWER_SECONDS = 15
 _STATE = re.compile(r"^   State=(\S+)", re.MULTILINE)
+_NAME = re.compile(r"NodeName=(\S+)")
+_PARTITIONS = re.compile(r"^   Partitions=(\S+)", re.MULTILINE)
+_GPU_GRES = re.compile(r"^   Gres=(?:\S*,)?gpu\b", re.MULTILINE)
 # scontrol appends [user@time] to a reason's first line, and indents any further lines.
 _REASON = re.compile(r"^   Reason=(.*?)(?: \[([^\s\]]+)@(\d+)\])?$((?:\n {4}.*)*)", re.MULTILINE)
 
@@ -24,25 +27,38 @@ class Node:
     # Whether this account set the reason, and its Unix time.
     own_reason: bool = False
     reason_time: int = 0
+    name: str = ""
+    partitions: frozenset[str] = frozenset()
+    has_gpus: bool = False
 
 
 def parse_node(text: str, user: str) -> Node:
     state, reason = _STATE.search(text), _REASON.search(text)
     if state is None:
         raise UsageError(f"scontrol's answer gives no state for the node: {text!r:.200}")
-    states = frozenset(state[1].split("+"))
+    name, partitions = _NAME.match(text), _PARTITIONS.search(text)
+    node = Node(
+        states=frozenset(state[1].split("+")),
+        name=name[1] if name else "",
+        partitions=frozenset(partitions[1].split(",") if partitions else ()),
+        has_gpus=bool(_GPU_GRES.search(text)),
+    )
     if reason is None:
-        return Node(states=states)
-    return Node(
-        states=states,
+        return node
+    return replace(
+        node,
         reason=reason[1] + reason[4],
         own_reason=reason[2] == user,
         reason_time=int(reason[3] or 0),
     )
 
 
+def _user() -> str:
+    return pwd.getpwuid(os.getuid()).pw_name
+
+
 class Controller:
-    """A client of Slurm's controller that shows, drains and undrains one node through scontrol."""
+    """A client of Slurm's controller that shows nodes, and drains and undrains one, through scontrol."""
 
     def __init__(self, scontrol: str, node: str | None) -> None:
         if not node:
@@ -51,17 +67,21 @@ class Controller:
         if not re.fullmatch(r"\w[\w.-]*", node, re.ASCII) or node.upper() == "ALL":
             raise UsageError(f"{node!r:.60} is not the name of one node; correct --node")
         self._scontrol = scontrol
-        self._node = node
+        self.node = node
 
     def show(self) -> Node:
-        return parse_node(self._ask("show", "node", self._node), pwd.getpwuid(os.getuid()).pw_name)
+        return parse_node(self._ask("show", "node", self.node), _user())
+
+    def show_all(self) -> list[Node]:
+        texts, user = re.split(r"^(?=NodeName=)", self._ask("show", "node"), flags=re.MULTILINE), _user()
+        return [parse_node(text, user) for text in texts if text.startswith("NodeName=")]
 
     def drain(self, reason: str) -> None:
-        self._ask("update", f"nodename={self._node}", "state=drain", f"reason={reason}")
+        self._ask("update", f"nodename={self.node}", "state=drain", f"reason={reason}")
 
     def undrain(self) -> None:
         # RESUME would also revive a node that has gone down since `show`, and cancel a reboot.
-        self._ask("update", f"nodename={self._node}", "state=undrain")
+        self._ask("update", f"nodename={self.node}", "state=undrain")
 
     def _ask(self, *words: str) -> str:
         command = f"`{self._scontrol} {words[0]}`"

@@ -7,7 +7,7 @@ root account a sound environment could fail.
 import time
 from collections.abc import Collection, Sequence
 
-from gpuwatchd.cluster.slurm.health_check import daemon_status
+from gpuwatchd.cluster.daemon_status import daemon_status
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.model.records import Hold
 from gpuwatchd.model.status import GpuStatus, HostStatus

@@ -46,7 +46,8 @@ class Classifier:
         for _, rule in read_rules(BUILT_IN):
             rules.setdefault(rule.id, rule)
         self._rules = tuple(rules.values())
-        self._matchers: dict[TextSource, Matcher] = {}
+        self._trial_states = {rule.record_only for rule in self._rules}
+        self._matchers: dict[tuple[TextSource, bool], Matcher] = {}
         self._lock = Lock()
 
     def classify(self, text: str, *, source: TextSource, gpu_paths: GpuPaths | None = None) -> Diagnosis:
@@ -72,12 +73,17 @@ class Classifier:
         """Judge one record of the kernel log by itself. A hang is critical until a recovery follows."""
         line = _LINE_BREAK.sub(" ", message[:LINE_BYTES]).encode(errors="replace")
         words = drivers_words(line)
-        hits = self._matcher("kernel").hits(words) if words else []
-        for hit in sorted(hits, key=lambda hit: WEIGHTS.index(hit.rule.weight)):
+        # A rule on trial comes last, so that it never hides a message from one that acts.
+        matchers = (self._matcher("kernel", record_only=each) for each in self._trial_states)
+        hits = [hit for matcher in matchers for hit in matcher.hits(words)] if words else []
+        for hit in sorted(hits, key=lambda hit: (hit.rule.record_only, WEIGHTS.index(hit.rule.weight))):
             counter = start_counter(hit, line, gpu_paths)
             if counter and counter.rule.weight != "aside":
                 pid = _PID.search(message, 0, LINE_BYTES)
                 found = describe(counter, from_probe=False)
+                if hit.rule.record_only:
+                    notice = replace(found, severity="notice")
+                    return KernelFinding(**asdict(notice), rule=hit.rule.id, record_only=True)
                 return KernelFinding(
                     **asdict(replace(found, severity="notice") if hit.rule.counts_before else found),
                     rule=hit.rule.id,
@@ -96,10 +102,15 @@ class Classifier:
         found = self.match_kernel(f"NVRM: Xid {code}")
         return found and replace(found, gpu=gpu, evidence=(f"NVML reported Xid {code}",))
 
-    def _matcher(self, source: TextSource) -> Matcher:
+    def _matcher(self, source: TextSource, *, record_only: bool = False) -> Matcher:
         with self._lock:
-            if source not in self._matchers:
-                origins = _ORIGINS[source]
-                rules = [rule for rule in self._rules if rule.origin in origins]
-                self._matchers[source] = Matcher(rules)
-            return self._matchers[source]
+            if (source, record_only) not in self._matchers:
+                # A job's log never changes a verdict, so every rule may speak there.
+                rules = [
+                    rule
+                    for rule in self._rules
+                    if rule.origin in _ORIGINS[source]
+                    and (source == "job" or rule.record_only == record_only)
+                ]
+                self._matchers[source, record_only] = Matcher(rules)
+            return self._matchers[source, record_only]

@@ -37,6 +37,7 @@ class Rule(Section, frozen=True, kw_only=True):
     summary: str | None = None
     detail: str | None = None
     advice: str | None = None
+    record_only: bool = False
     user_fault: bool = False
     recovering: bool = False
     recovered: bool = False

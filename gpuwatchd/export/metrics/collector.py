@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.export.metrics.comparisons import comparison_families
+from gpuwatchd.export.metrics.fabric import fabric_families
 from gpuwatchd.export.metrics.families import Family, family
 from gpuwatchd.export.metrics.telemetry import telemetry_families
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -60,6 +61,7 @@ class MetricsCollector:
                 (status.baselines, status.comparisons), lambda: comparison_families(status)
             ),
             *(telemetry_families(sample) if sample else ()),
+            *fabric_families(status.fabric_ports),
             *self._probes.families(records, lambda: _probe_families(records)),
         ]
 
@@ -74,6 +76,12 @@ def _daemon_families(status: Status, flags: dict[str, bool]) -> Iterator[Family]
     )
     yield family("config_reload_success", "0 if the last reload was refused.", [], [([], flags["reload"])])
     yield family("store_success", "0 if the last write to the database failed.", [], [([], flags["store"])])
+    yield family(
+        "drain_withheld",
+        "1 while the brake keeps this host in service, although its faults would take it out.",
+        [],
+        [([], status.drain_withheld is not None)],
+    )
     yield family(
         "environment_info",
         "The software in each environment.",

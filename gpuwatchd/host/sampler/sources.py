@@ -5,6 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from gpuwatchd.host.fabric.reader import FabricReader
 from gpuwatchd.host.protocol import ActivityRequest, Request, SampleRequest, SamplerReport, SmiAnswer
 from gpuwatchd.host.sampler.calls import CallFailed, Calls
 from gpuwatchd.host.sampler.owners import Owners
@@ -20,6 +21,7 @@ class Sources:
         self._calls = Calls()
         self._sources = {vendor.name: vendor.open_source(sysroot) for vendor in all_vendors()}
         self._owners = Owners(sysroot)
+        self._fabric = FabricReader(sysroot)
 
     def answer(self, request: Request) -> SamplerReport | Activity | SmiAnswer:
         if isinstance(request, SampleRequest):
@@ -40,6 +42,7 @@ class Sources:
             for name, source in self._sources.items()
             if not source.keeps_own_deadlines
         }
+        fabric = self._fabric.start(request)
         for source in sources:
             if source.keeps_own_deadlines:
                 _absorb(sampled, source.sample(request))
@@ -50,6 +53,7 @@ class Sources:
                 driver = vendor_named(name).driver
                 failure = CollectorStatus(name=driver, duration_seconds=call.seconds, error=str(error))
                 sampled.collectors.append(failure)
+        self._fabric.finish(fabric, sampled)
         self._name_owners(sampled, request.timeout / 2)
         stuck = self._calls.overdue()
         for source in sources:

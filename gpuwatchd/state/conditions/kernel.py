@@ -115,6 +115,9 @@ def _take(
     uptime_now: float | None,
     settings: Settings,
 ) -> None:
+    for found in _collapsed(each.found for each in messages if each.found.record_only):
+        note_occurrences(step, "kernel", [found], uncounted_because=f"the rule {found.rule} is record-only")
+    messages = [each for each in messages if not each.found.record_only]
     windows = maintenance.windows(step) if messages else []
 
     def is_maintenance(message: _Message) -> bool:

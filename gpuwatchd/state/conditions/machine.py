@@ -8,6 +8,7 @@ from gpuwatchd.state.conditions import (
     burns,
     evidence,
     expectations,
+    fabric,
     isolation,
     kernel,
     maintenance,
@@ -22,6 +23,7 @@ from gpuwatchd.state.conditions.step import Step
 def _on_sample(step: Step, sampled: evidence.Sampled) -> None:
     readings.on_sample(step, sampled)
     expectations.on_sample(step, sampled)
+    fabric.on_sample(step, sampled)
 
 
 _TRANSITIONS: dict[type, Callable[[Step, Any], None]] = {

@@ -11,6 +11,7 @@ from msgspec import Struct
 from gpuwatchd.diagnosis.logs import KernelFinding
 from gpuwatchd.model.records import Hold
 from gpuwatchd.state.conditions.evidence import MaintenanceBegan, MaintenanceEnded
+from gpuwatchd.state.conditions.fabric import restart_counts
 from gpuwatchd.state.conditions.step import Step
 from gpuwatchd.state.cursors import STREAKS, read_cursor, write_cursor
 
@@ -89,6 +90,7 @@ def on_end(step: Step, end: MaintenanceEnded) -> None:
     step.cancel_escalations(gpu)
     if gpu is None:
         step.state.bookmarks.pop(STREAKS, None)
+        restart_counts(step)
 
 
 def windows(step: Step) -> list[Window]:

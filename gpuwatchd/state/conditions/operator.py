@@ -6,6 +6,7 @@ from gpuwatchd.state.conditions.cards import retire_card
 from gpuwatchd.state.conditions.error_totals import end_by_clear, is_uncorrectable_error
 from gpuwatchd.state.conditions.evidence import AlertTestRequested, OperatorCleared
 from gpuwatchd.state.conditions.expectations import accept_bandwidth
+from gpuwatchd.state.conditions.fabric import accept_port
 from gpuwatchd.state.conditions.faults import waive_faults
 from gpuwatchd.state.conditions.step import Step
 
@@ -22,9 +23,11 @@ def on_clear(step: Step, request: OperatorCleared) -> None:
             step.clear(condition, request.reason, request.by)
             if condition.gpu and is_uncorrectable_error(condition):
                 end_by_clear(step, condition.gpu)
-            # Only by name: clearing a card after a repair must not make its low bandwidth normal.
+            # Only by name: clearing all after a repair must not make a low bandwidth or a dead port normal.
             if condition.cause == "performance_drop" and condition.source == "baseline" and causes:
                 accept_bandwidth(step, condition)
+            elif causes:
+                accept_port(step, condition)
     waive_faults(step, matches)
     # Only by name: `--all` must not make a GPU that fell off the bus disappear for good.
     for gpu in gpus:

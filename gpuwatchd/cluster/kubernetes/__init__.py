@@ -1,0 +1,1 @@
+"""The node condition and the taint that the daemon keeps in Kubernetes."""

@@ -1,0 +1,1 @@
+"""Finding the bad node of a job, by verified all-reduces between pairs of nodes."""

@@ -1,0 +1,101 @@
+"""The thread that keeps the node's condition and taint. It only reads the verdict, and cannot change one."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+
+from gpuwatchd.cluster.kubernetes.api import ApiError, NodeApi
+from gpuwatchd.cluster.kubernetes.node import keep_condition, keep_taint
+from gpuwatchd.cluster.node_verdict import NodeVerdict, node_verdict
+from gpuwatchd.config.loader import Configuration
+from gpuwatchd.daemon.publisher import Publisher
+from gpuwatchd.model.status import HostStatus
+from gpuwatchd.state.brake import note_brake
+from gpuwatchd.state.storage.database import Store
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1.0
+# As often as the kubelet renews its own conditions.
+_HEARTBEAT_SECONDS = 300
+# While there is a fault: to try the brake again, and to undo the removal of the taint.
+_FAULT_SECONDS = 60
+_RETRY_SECONDS = 10
+_FAREWELL_SECONDS = 2
+
+
+class NodeUpdates:
+    """Updates the node when the verdict changes, after each round, and now and then besides."""
+
+    def __init__(
+        self,
+        configuration: Configuration,
+        store: Store,
+        publisher: Publisher,
+        has_published: threading.Event,
+        stop: threading.Event,
+    ) -> None:
+        self._settings = configuration.settings
+        self._api = NodeApi(self._settings.kubernetes)
+        self._store = store
+        self._publisher = publisher
+        self._has_published = has_published
+        self._stop = stop
+        self._sent: object = None
+        self._due = -math.inf
+        self._updating = threading.Lock()
+
+    def start(self) -> None:
+        self._publisher.kubernetes_error = None
+        if self._settings.kubernetes.condition:
+            # Not one of the service's guarded loops, whose failure turns every GPU `unknown`.
+            threading.Thread(target=self._run, name="kubernetes", daemon=True).start()
+
+    def sign_off(self) -> None:
+        """As the daemon stops, withdraw a clean bill of health, which nothing would keep true."""
+
+        def withdraw() -> None:
+            with self._updating, contextlib.suppress(ApiError):
+                keep_condition(self._api, NodeVerdict("unknown", "Stopped", "gpuwatchd is not running"))
+
+        if self._sent and node_verdict(self._publisher.served_status(), self._settings.policy).state == "ok":
+            thread = threading.Thread(target=withdraw, name="kubernetes", daemon=True)
+            thread.start()
+            thread.join(_FAREWELL_SECONDS)
+
+    def _run(self) -> None:
+        while True:
+            with self._updating:
+                if self._stop.is_set():
+                    return
+                if self._has_published.is_set():
+                    self._poll(self._publisher.served_status())
+            time.sleep(_POLL_SECONDS)
+
+    def _poll(self, status: HostStatus) -> None:
+        verdict = node_verdict(status, self._settings.policy)
+        # A passed round, or the end of a pause, may be what lets the taint go.
+        passes = [gpu.last_passed for gpu in status.gpus] if self._settings.kubernetes.taint else []
+        news = (verdict, passes, [hold.key for hold in status.holds if not hold.for_job])
+        if time.monotonic() < self._due and (news == self._sent or self._publisher.kubernetes_error):
+            return
+        failure, wait = "", _FAULT_SECONDS if verdict.state == "problem" else _HEARTBEAT_SECONDS
+        try:
+            self._update(status, verdict)
+            self._sent = news
+        except Exception as error:
+            failure, wait = f"The node in Kubernetes is not up to date: {error}.", _RETRY_SECONDS
+            if not isinstance(error, ApiError) and failure != self._publisher.kubernetes_error:
+                logger.exception("updating the node failed, and will be tried again")
+        self._due = time.monotonic() + wait
+        if not self._stop.is_set():
+            self._publisher.kubernetes_error = failure
+
+    def _update(self, status: HostStatus, verdict: NodeVerdict) -> None:
+        node = keep_condition(self._api, verdict)
+        if self._settings.kubernetes.taint:
+            refusal = keep_taint(self._api, node, status, verdict, self._settings.policy)
+            if (refusal or status.drain_withheld) and not self._stop.is_set():
+                note_brake(self._store, refusal)

@@ -1,0 +1,1 @@
+"""Judging the network ports, and the host's set-up for traffic between GPUs."""

@@ -1,0 +1,1 @@
+"""Reading what lies between GPUs: RDMA ports, PCIe switches and the limits that jobs inherit."""

@@ -1,0 +1,1 @@
+"""The parts of `netcheck` that need torch.distributed."""
