@@ -11,8 +11,9 @@ ARGS ?=
 # The Python and the architecture of the machine that a bundle is for. By default, this one's.
 PYTHON_VERSION ?=
 MACHINE ?=
-# `burn`, `comparisons`, `soak` and `verdicts` take half an hour or so each, so they run only when named.
-BENCHMARKS ?= $(filter-out burn comparisons soak verdicts,$(basename $(notdir $(wildcard benchmarks/*.py))))
+# `burn`, `comparisons`, `soak` and `verdicts` take half an hour or so each, and `netcheck` needs root, so they run
+# only when named.
+BENCHMARKS ?= $(filter-out burn comparisons netcheck soak verdicts,$(basename $(notdir $(wildcard benchmarks/*.py))))
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check

@@ -23,6 +23,7 @@ def build() -> Dashboard:
     _probes(board)
     _sensors(board)
     _errors(board)
+    _fabric(board)
     _daemon(board)
     return board.build()
 
@@ -178,6 +179,28 @@ def _errors(board: Board) -> None:
         graph("New PCIe errors", "Errors reported through AER, and packets sent again.", "none", pcie),
         _each_gpu("PCIe lanes", "An idle card may narrow its link.", "none", "pcie_lanes"),
         graph("Links up", "NVLink and XGMI.", "none", links),
+    )
+
+
+def _fabric(board: Board) -> None:
+    board.section("InfiniBand and RoCE")
+    port = "{{device}}:{{port}}"
+    errors = f"increase(gpuwatchd_fabric_port_errors_total{{{_HOST}}}[$__rate_interval])"
+    board.line(
+        timeline(
+            "Ports",
+            "A port that was never cabled is down too, and raises nothing.",
+            port,
+            f"min by (device, port) (gpuwatchd_fabric_port_up{{{_HOST}}})",
+            {"down": "orange", "up": "green"},
+        ).no_value("No ports"),
+        graph(
+            "Port rates",
+            "What each link has negotiated, and not its traffic.",
+            "bps",
+            {port: f"8 * gpuwatchd_fabric_port_rate_bytes_per_second{{{_HOST}}}"},
+        ),
+        graph("New port errors", "`gpuwatchd status` on the host has each counter.", "none", {port: errors}),
     )
 
 

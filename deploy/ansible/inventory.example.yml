@@ -12,6 +12,9 @@ gpu:
         # Also probes beside notebooks that have done no work for 30 minutes.
         # Leave it off under Slurm, where VERIFY_AFTER does that job.
         when_held_idle: true
+      policy:
+        # Under Slurm, also drains for a warning that an experiment pinned on a card.
+        drain_on: hardware
       environment:
         - name: lab
           python: /srv/venvs/lab/bin/python

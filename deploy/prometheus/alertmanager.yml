@@ -9,8 +9,8 @@ route:
     - matchers: [severity="info"]
       receiver: nobody
 
-    # A switch or a rack takes many hosts with it.
-    - matchers: [alertname="GpuwatchdDown"]
+    # A switch or a rack takes many hosts with it, and the brake holds on many at once.
+    - matchers: [alertname=~"Gpuwatchd(Down|DrainWithheld)"]
       receiver: pager
       group_by: [alertname]
       repeat_interval: 4h
@@ -25,7 +25,7 @@ route:
       group_wait: 0s
       group_interval: 1m
 
-    - matchers: [alertname=~"Gpuwatchd(Stack|Driver)Drift"]
+    - matchers: [alertname=~"Gpuwatchd(StackDrift|DriverDrift|NetworkFabric|NodeNotUpdated)"]
       group_by: [alertname]
 
     # A bad image is one fault, on however many hosts.

@@ -23,6 +23,17 @@ def diagnose_failure(
     cause: str | None = None,
 ) -> Finding:
     """`text` is what the worker printed and raised; `on_gpu` is whether it had got as far as using a GPU."""
+    found = _diagnose(classifier, outcome, message, text, on_gpu, cause)
+    on_trial = (
+        f"the record-only rule {each.rule} would call this {each.cause}"
+        for each in classifier.trial_matches(f"{text}\n{message}")
+    )
+    return replace(found, evidence=(*found.evidence, *on_trial))
+
+
+def _diagnose(
+    classifier: Classifier, outcome: Outcome, message: str, text: str, on_gpu: bool, cause: str | None
+) -> Finding:
     root = None if cause else classifier.classify(f"{text}\n{message}", source="probe").root
     if root:
         evidence = (

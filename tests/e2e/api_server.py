@@ -1,7 +1,9 @@
 """A real Kubernetes API server on etcd. It has no nodes, so no pod runs."""
 
+import contextlib
 import json
 import secrets
+import signal
 import subprocess
 from pathlib import Path
 
@@ -54,6 +56,15 @@ class ApiServer:
         for server in reversed(self._servers):
             server.kill()
             server.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        """It accepts connections, and answers none."""
+        self._servers[-1].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._servers[-1].send_signal(signal.SIGCONT)
 
     def kubectl(self, *words, stdin=None, check=True):
         done = subprocess.run(

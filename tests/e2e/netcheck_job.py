@@ -23,7 +23,9 @@ class Job:
         variables = self.pythons["n1"].variables | {"TEST_PLAN": f"{folder}/$(hostname).json"}
         exports = " ".join(f'{name}="{value}"' for name, value in variables.items())
         command = shlex.join([GPUWATCHD, "netcheck", f"--sysroot={folder}/empty", "--user=root"])
-        self._script.write_text(f'#!/bin/sh\n[ -e "{folder}/absent-$(hostname)" ] || {exports} exec {command} "$@"\n')
+        self._script.write_text(
+            f'#!/bin/sh\n[ -e "{folder}/absent-$(hostname)" ] || {exports} exec {command} "$@"\n'
+        )
         self._script.chmod(0o755)
         (folder / "empty").mkdir()
 
@@ -33,7 +35,12 @@ class Job:
     def under_torchrun(self, *options, nodes=None):
         """The report, with whether each node's launcher succeeded under "succeeded"."""
         names, self._runs = self.network.names[:nodes], self._runs + 1
-        launch = [f"--nnodes={len(names)}", "--master-addr=n1", f"--master-port={29500 + self._runs}", "--no-python"]
+        launch = [
+            f"--nnodes={len(names)}",
+            "--master-addr=n1",
+            f"--master-port={29500 + self._runs}",
+            "--no-python",
+        ]
         started = [
             self._start(name, [_TORCHRUN, *launch, f"--node-rank={rank}", *self._command(options)], {})
             for rank, name in enumerate(names)
@@ -55,9 +62,14 @@ class Job:
         started = []
         for rank in range(nodes) if ranks is None else ranks:
             job = {"RANK": str(rank), "WORLD_SIZE": str(nodes), "MASTER_ADDR": "n1", "MASTER_PORT": "29400"}
-            started.append(self._start(self.network.names[rank], [self._script, f"--python={python}", *options], job))
+            started.append(
+                self._start(self.network.names[rank], [self._script, f"--python={python}", *options], job)
+            )
         outputs = [process.communicate(timeout=900) for process in started]
-        return [subprocess.CompletedProcess(p.args, p.returncode, *o) for p, o in zip(started, outputs, strict=True)]
+        return [
+            subprocess.CompletedProcess(p.args, p.returncode, *o)
+            for p, o in zip(started, outputs, strict=True)
+        ]
 
     def _command(self, options):
         return [str(self._script), f"--python={sys.executable}", "--json", *options]

@@ -47,15 +47,23 @@ class Network:
         # With no name server to reach, names that are not in /etc/hosts would take long to fail.
         hosts = "127.0.0.1 localhost\n" + "".join(f"{self.address(n)} {n}\n" for n in (SWITCH, *self.names))
         script = (
-            'hostname "$1" && file=$(mktemp) && printf %s "$2" >"$file" && mount --bind "$file" /etc/hosts && '
-            'rm "$file" && exec sleep infinity'
+            'hostname "$1" && file=$(mktemp) && printf %s "$2" >"$file" && mount --bind "$file" /etc/hosts '
+            '&& rm "$file" && exec sleep infinity'
         )
-        holder = subprocess.Popen(["unshare", "--net", "--uts", "--mount", "sh", "-c", script, "sh", name, hosts])
+        holder = subprocess.Popen(
+            ["unshare", "--net", "--uts", "--mount", "sh", "-c", script, "sh", name, hosts]
+        )
         self._holders[name] = holder
         eventually(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n", "the namespace")
 
     def _bring_up(self, name, device):
-        return f"address add {self.address(name)}/24 dev {device}", f"link set dev {device} up", "link set dev lo up"
+        return (
+            f"address add {self.address(name)}/24 dev {device}",
+            f"link set dev {device} up",
+            "link set dev lo up",
+        )
 
     def _ip(self, name, *commands):
-        subprocess.run([*self.enter(name), "ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)
+        subprocess.run(
+            [*self.enter(name), "ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True
+        )

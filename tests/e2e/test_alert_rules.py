@@ -23,6 +23,7 @@ CONDITIONS = {
     "BlasInitFailed": ("blas_init_failed", "warning", "undetermined", "warning"),
     "EccErrors": ("ecc_correctable", "warning", "hardware", "warning"),
     "Thermal": ("thermal_power", "warning", "hardware", "warning"),
+    "NetworkFabric": ("network_fabric", "warning", "host", "warning"),
     "EnvironmentBroken": ("library_missing", "warning", "stack", "warning"),
     "GpuDegraded": ("pcie_error", "warning", "hardware", "warning"),
     "AmdgpuIds": ("amdgpu_ids_missing", "notice", "stack", "info"),
@@ -93,6 +94,18 @@ OTHERS = {
         (14, 15),
         {"severity": "warning", **JOB},
         "a: gpuwatchd cannot write to its database",
+    ),
+    "DrainWithheld": (
+        lambda fleet: fleet.host().set("drain_withheld", 0).set("drain_withheld", 1, 5),
+        (4, 5),
+        {"severity": "critical", **JOB},
+        "a: faulty, but left in service because too many nodes are out",
+    ),
+    "NodeNotUpdated": (
+        lambda fleet: fleet.host().set("kubernetes_success", 1).set("kubernetes_success", 0, 5),
+        (14, 15),
+        {"severity": "warning", **JOB},
+        "a: gpuwatchd cannot update its node in Kubernetes",
     ),
     "UpgradeRegression": (
         lambda fleet: regress(fleet.host()),

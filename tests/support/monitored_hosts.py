@@ -1,5 +1,6 @@
 """Two real daemons that between them export all that the rules and panels read."""
 
+from tests.support.doubles.infiniband import Adapter
 from tests.support.lab import HSA_EXCEPTION, eventually
 from tests.support.upgrade import scripted_stack
 
@@ -14,6 +15,7 @@ def _start_job(lab, gpu, daemon):
 def upgraded_nvidia_host(lab):
     """Its new driver is slower and breaks a case. The workers are doubles, since a baseline takes many."""
     gpu, stack = lab.add_nvidia(), scripted_stack(lab, "lab")
+    Adapter(lab.root, "mlx5_0")
     stack.set(top=3)
     lab.configure("probes", interval="1s", full_interval="1s")
     first = lab.daemon()
@@ -33,6 +35,7 @@ def upgraded_nvidia_host(lab):
 def healthy_amd_host(lab):
     """With real torch on a stand-in GPU, for `cross_entropy`, `transfer` and one throughput case."""
     gpu = lab.add_amd()
+    Adapter(lab.root, "mlx5_0", link_layer="Ethernet")
     left_out = (
         "attention",
         "gemm/exact*",

@@ -26,6 +26,13 @@ nvidia:
   # the operator's namespace and those in the toolkit's NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES.
   nri: false
 
+# What the daemon keeps on its Node. With neither, the pod has no access to the API.
+node:
+  # The condition GPUProblem, with the cause as its reason.
+  condition: false
+  # Also the taint gpuwatchd/gpu-problem:NoSchedule, under the [policy] in config. Nothing is evicted.
+  taint: false
+
 tls:
   # A Secret with tls.crt and tls.key.
   secretName: ""

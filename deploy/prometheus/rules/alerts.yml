@@ -89,12 +89,21 @@ groups:
           description: The GPU is too hot or short of power.
           runbook_url: *runbook
 
+      - alert: GpuwatchdNetworkFabric
+        expr: max without (blame) (gpu:gpuwatchd_condition:held{severity="warning", cause="network_fabric"})
+        labels:
+          severity: warning
+        annotations:
+          summary: *where_and_why
+          description: An InfiniBand or RoCE port is down, flaps, is slow or errs, so jobs across nodes may hang. `gpuwatchd status` on the host names it.
+          runbook_url: *runbook
+
       - alert: GpuwatchdEnvironmentBroken
         expr: |
           max without (blame) (
             gpu:gpuwatchd_condition:held{
               severity="warning", blame="stack",
-              cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power"
+              cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power|network_fabric"
             }
           )
         labels:
@@ -109,7 +118,7 @@ groups:
           max without (blame) (
             gpu:gpuwatchd_condition:held{
               severity="warning", blame!="stack",
-              cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power"
+              cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power|network_fabric"
             }
           )
         labels:
@@ -240,6 +249,27 @@ groups:
           summary: '{{ $labels.instance }}: gpuwatchd cannot write to its database'
           description: It carries on from memory, and a restart would lose what it has found since.
           runbook_url: docs/alerts.md#gpuwatchdstorefailing
+
+  - name: gpuwatchd.draining
+    rules:
+      - alert: GpuwatchdDrainWithheld
+        expr: max_over_time(gpuwatchd_drain_withheld[3m]) == 1 unless on (instance) instance:gpuwatchd_maintenance:info
+        labels:
+          severity: critical
+        annotations:
+          summary: '{{ $labels.instance }}: faulty, but left in service because too many nodes are out'
+          description: The brake holds. Either many nodes have failed, or one rule or environment is wrong about them all.
+          runbook_url: docs/alerts.md#gpuwatchddrainwithheld
+
+      - alert: GpuwatchdNodeNotUpdated
+        expr: gpuwatchd_kubernetes_success == 0 unless on (instance) instance:gpuwatchd_maintenance:info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $labels.instance }}: gpuwatchd cannot update its node in Kubernetes'
+          description: The node's condition and taint are out of date. `gpuwatchd status` in the pod gives the API server's answer.
+          runbook_url: docs/alerts.md#gpuwatchdnodenotupdated
 
   - name: gpuwatchd.stack
     rules:

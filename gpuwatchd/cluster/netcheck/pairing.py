@@ -12,6 +12,8 @@ MAX_ROUNDS = 6
 # Of the median pair. One link at half its rate must fall below it; times on a CPU are noisier.
 SLOW_BELOW = {"nccl": 0.7, "gloo": 0.5}
 
+_TRIES_WHEN_SLOW = 3
+_FEW_NODES = 8
 _OWN_FAULTS = ("not_started", "silent")
 
 
@@ -26,6 +28,7 @@ class Standings:
                 self.best[rank] = max(self.best.get(rank, 0.0), pair.bus_bytes_per_second or 0.0)
         # Over each node's best pair, or the retests of a slow node would drag it down.
         self.median = statistics.median_high(self.best.values()) if self.best else None
+        self._fastest = max(self.best.values(), default=0.0)
         self.pairs = [replace(pair, outcome="slow") if self._is_slow(pair) else pair for pair in pairs]
         self._pairs_of: dict[int, list[Pair]] = {rank: [] for rank in self._ranks}
         for pair in self.pairs:
@@ -41,11 +44,12 @@ class Standings:
 
     def next_pairs(self) -> list[tuple[int, int]]:
         """Disjoint pairs that have not been tried. None are left once every node is settled."""
-        settled = self._sound | self._convicted
+        settled = {rank for rank in self._sound | self._convicted if not self._speed_is_in_doubt(rank)}
         suspects = sorted((rank for rank in self._ranks if rank not in settled), key=self._times_tested)
         # Those with a clean record first, and of those the ones that have been tried least.
         controls = sorted(
-            self._sound, key=lambda rank: (bool(self._bad_pairs(rank)), self._times_tested(rank))
+            self._sound & settled,
+            key=lambda rank: (bool(self._bad_pairs(rank)), self._times_tested(rank), rank),
         )
         pairs, left = [], []
         for rank in suspects:
@@ -53,9 +57,9 @@ class Standings:
                 left.append(rank)
             else:
                 pairs.append((rank, control))
-        # Until two pairs have no node in common, one slow node may have set the pace of them all.
-        if len(self.best) < 4:
-            left += controls
+        # With so few pairs, slow nodes may have set the pace of them all.
+        if len(self.best) < _FEW_NODES:
+            left += (rank for rank in controls if self._times_measured(rank) < 2)
         while left:
             rank = left.pop(0)
             if (partner := self._take_stranger(rank, left)) is not None:
@@ -100,6 +104,16 @@ class Standings:
         """It has never passed, and has spoilt two pairs with nodes that pass with others."""
         partners = {pair.partner_of(rank) for pair in self._bad_pairs(rank)}
         return rank not in self._sound and len(partners & self._sound) >= 2
+
+    def _speed_is_in_doubt(self, rank: int) -> bool:
+        """Whether it lags the fastest pair, but too seldom to rule out slow partners or other traffic."""
+        if rank in self._broken or rank not in self.best:
+            return False
+        floor = SLOW_BELOW[self._pairs_of[rank][0].backend] * self._fastest
+        return self.best[rank] < floor and self._times_measured(rank) < _TRIES_WHEN_SLOW
+
+    def _times_measured(self, rank: int) -> int:
+        return sum(pair.outcome in ("passed", "slow") for pair in self._pairs_of[rank])
 
     def _times_tested(self, rank: int) -> int:
         return len(self._pairs_of[rank])

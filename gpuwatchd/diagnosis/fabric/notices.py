@@ -1,11 +1,11 @@
 """Notices for settings that silently slow or break traffic between GPUs, each only where it can matter."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from gpuwatchd.diagnosis.causes import finding
 from gpuwatchd.diagnosis.gpu_states import WORKING
-from gpuwatchd.model.fabric import FabricPort, MemlockLimit, PeerSetup
+from gpuwatchd.model.fabric import MemlockLimit, PeerSetup
 from gpuwatchd.model.findings import Finding
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import Readings
@@ -25,8 +25,6 @@ _IOMMU_ADVICE = (
     "corrupt data, turn the IOMMU off. `gpuwatchd check --probe multi_gpu` tests them."
 )
 
-_Pair = tuple[str, str]
-
 
 def setup_notices(sample: HostSample, setup: PeerSetup, redirects: Mapping[str, bool]) -> Iterator[Finding]:
     """`redirects` is what root has read of the bridges in this boot."""
@@ -37,9 +35,9 @@ def setup_notices(sample: HostSample, setup: PeerSetup, redirects: Mapping[str, 
         if gpu.state in WORKING and gpu.id in setup.places
     }
     if not setup.needs_isolation:
-        pairs = _pairs_over_pcie(cards, ports, setup)
-        yield from _acs(pairs, setup, redirects)
-        yield from _iommu(pairs, setup)
+        devices = [*cards, *({port.pci_address or "" for port in ports} & setup.places.keys())]
+        yield from _acs(devices, cards, setup, redirects)
+        yield from _iommu(_peers_over_pcie(devices, cards), setup)
     if cards and ports:
         yield from memlock_notices(setup.memlock)
     # From Hopper on the driver reports the fabric's state, which is judged with the GPU's other readings.
@@ -65,28 +63,30 @@ def memlock_notices(limits: Sequence[MemlockLimit]) -> Iterator[Finding]:
         yield finding("memlock_limit", severity="notice", subject=MEMLOCK, summary=summary, evidence=evidence)
 
 
-def _pairs_over_pcie(
-    cards: Mapping[str, Readings], ports: Sequence[FabricPort], setup: PeerSetup
-) -> list[_Pair]:
-    """The devices that write to each other's memory over PCIe, and not over NVLink or XGMI."""
-    linked = {card for card, readings in cards.items() if any(link.up for link in readings.links or ())}
-    adapters = sorted({port.pci_address or "" for port in ports} & setup.places.keys())
-    between_cards = [pair for pair in itertools.combinations(cards, 2) if not linked.issuperset(pair)]
-    return [*between_cards, *itertools.product(cards, adapters)]
+def _peers_over_pcie(devices: Sequence[str], cards: Mapping[str, Readings]) -> Sequence[str]:
+    """The GPUs and adapters in `devices` if any write to each other over PCIe, and otherwise none."""
+    own = [cards[address] for address in devices if address in cards]
+    # NVLink and XGMI carry all traffic between the cards that have them.
+    all_linked = len(own) == len(devices) and all(any(link.up for link in each.links or ()) for each in own)
+    return devices if own and len(devices) > 1 and not all_linked else ()
 
 
-def _acs(pairs: Sequence[_Pair], setup: PeerSetup, redirects: Mapping[str, bool]) -> Iterator[Finding]:
+def _acs(
+    devices: Sequence[str], cards: Mapping[str, Readings], setup: PeerSetup, redirects: Mapping[str, bool]
+) -> Iterator[Finding]:
+    # Under different root ports, traffic passes the CPU anyway.
+    by_root_port = defaultdict(list)
+    for address in devices:
+        by_root_port[setup.places[address].bridges[:1]].append(address)
     read, inferred = set(), set()
-    for pair in pairs:
-        one, other = (setup.places[address] for address in pair)
-        # Under different root ports, their traffic passes the CPU anyway.
-        if not set(one.bridges) & set(other.bridges):
-            continue
-        between = set(one.bridges) ^ set(other.bridges)
-        read |= {bridge for bridge in between if redirects.get(bridge)}
-        # The kernel gives devices on one switch groups of their own only after turning ACS on.
-        if one.iommu_group and other.iommu_group and one.iommu_group != other.iommu_group:
-            inferred |= between - redirects.keys()
+    for neighbours in by_root_port.values():
+        if places := [setup.places[address] for address in _peers_over_pcie(neighbours, cards)]:
+            paths = [set(place.bridges) for place in places]
+            between = set.union(*paths) - set.intersection(*paths)
+            read |= {bridge for bridge in between if redirects.get(bridge)}
+            # The kernel gives devices on one switch groups of their own only after turning ACS on.
+            if len({place.iommu_group for place in places} - {None}) > 1:
+                inferred |= between - redirects.keys()
     if read:
         summary = "ACS sends traffic between devices on one PCIe switch through the CPU"
         evidence = f"redirecting: {', '.join(sorted(read))}"
@@ -100,8 +100,7 @@ def _acs(pairs: Sequence[_Pair], setup: PeerSetup, redirects: Mapping[str, bool]
     yield _peer_notice(ACS, summary, evidence, _ACS_ADVICE)
 
 
-def _iommu(pairs: Sequence[_Pair], setup: PeerSetup) -> Iterator[Finding]:
-    addresses = {address for pair in pairs for address in pair}
+def _iommu(addresses: Sequence[str], setup: PeerSetup) -> Iterator[Finding]:
     if translated := sorted(a for a in addresses if (setup.places[a].iommu_mode or "").startswith("DMA")):
         summary = "The IOMMU translates traffic between GPUs, which can slow it down or make it hang"
         yield _peer_notice(IOMMU, summary, f"not passed through: {', '.join(translated)}", _IOMMU_ADVICE)

@@ -14,7 +14,7 @@ from gpuwatchd.diagnosis.logs.decoding import LINE_BYTES
 from gpuwatchd.diagnosis.logs.job import JobReader
 from gpuwatchd.diagnosis.logs.kernel_records import drivers_words
 from gpuwatchd.diagnosis.logs.matcher import Matcher
-from gpuwatchd.diagnosis.logs.results import Diagnosis, KernelFinding
+from gpuwatchd.diagnosis.logs.results import Diagnosis, KernelFinding, LogFinding
 from gpuwatchd.diagnosis.logs.roots import diagnose
 from gpuwatchd.diagnosis.logs.rules import BUILT_IN, WEIGHTS, Origin, read_rules
 from gpuwatchd.diagnosis.logs.scanner import Scanner
@@ -68,6 +68,14 @@ class Classifier:
         if job:
             return job.diagnosis(scanner.counters)
         return diagnose(scanner.counters, from_probe=source == "probe")
+
+    def trial_matches(self, text: str) -> list[LogFinding]:
+        """What the record-only rules would make of a probe's output."""
+        if True not in self._trial_states:
+            return []
+        scanner = Scanner(self._matcher("probe", record_only=True), None, None)
+        scanner.read("", [text.encode(errors="replace")])
+        return list(diagnose(scanner.counters, from_probe=True).findings)
 
     def match_kernel(self, message: str, gpu_paths: GpuPaths | None = None) -> KernelFinding | None:
         """Judge one record of the kernel log by itself. A hang is critical until a recovery follows."""

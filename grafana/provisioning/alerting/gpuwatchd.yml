@@ -366,6 +366,46 @@ groups:
       summary: '{{ .Labels.instance }}{{ with .Labels.gpu }} GPU {{ . }}{{ end }}{{ with .Labels.environment }} in {{ . }}{{ end }}: {{ .Labels.cause }}'
       description: The GPU is too hot or short of power.
       runbook_url: docs/runbook.md#{{ .Labels.cause }}
+  - uid: GpuwatchdNetworkFabric
+    title: GpuwatchdNetworkFabric
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: gpuwatchd-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max without (blame) (gpu:gpuwatchd_condition:held{severity="warning", cause="network_fabric"})
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        datasource:
+          type: __expr__
+          uid: __expr__
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - -1
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ .Labels.instance }}{{ with .Labels.gpu }} GPU {{ . }}{{ end }}{{ with .Labels.environment }} in {{ . }}{{ end }}: {{ .Labels.cause }}'
+      description: An InfiniBand or RoCE port is down, flaps, is slow or errs, so jobs across nodes may hang. `gpuwatchd status` on the host names it.
+      runbook_url: docs/runbook.md#{{ .Labels.cause }}
   - uid: GpuwatchdEnvironmentBroken
     title: GpuwatchdEnvironmentBroken
     condition: B
@@ -377,7 +417,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: max without (blame) ( gpu:gpuwatchd_condition:held{ severity="warning", blame="stack", cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power" } )
+        expr: max without (blame) ( gpu:gpuwatchd_condition:held{ severity="warning", blame="stack", cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power|network_fabric" } )
         instant: true
         range: false
     - refId: B
@@ -417,7 +457,7 @@ groups:
         to: 0
       model:
         refId: A
-        expr: max without (blame) ( gpu:gpuwatchd_condition:held{ severity="warning", blame!="stack", cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power" } )
+        expr: max without (blame) ( gpu:gpuwatchd_condition:held{ severity="warning", blame!="stack", cause!~"wrong_result|hsa_exception|blas_init_failed|ecc_.*|memory_retirement|thermal_power|network_fabric" } )
         instant: true
         range: false
     - refId: B
@@ -851,6 +891,91 @@ groups:
       summary: '{{ .Labels.instance }}: gpuwatchd cannot write to its database'
       description: It carries on from memory, and a restart would lose what it has found since.
       runbook_url: docs/alerts.md#gpuwatchdstorefailing
+- orgId: 1
+  name: gpuwatchd.draining
+  folder: gpuwatchd alerts
+  interval: 1m
+  rules:
+  - uid: GpuwatchdDrainWithheld
+    title: GpuwatchdDrainWithheld
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: gpuwatchd-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: max_over_time(gpuwatchd_drain_withheld[3m]) == 1 unless on (instance) instance:gpuwatchd_maintenance:info
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        datasource:
+          type: __expr__
+          uid: __expr__
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - -1
+    for: 0s
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ .Labels.instance }}: faulty, but left in service because too many nodes are out'
+      description: The brake holds. Either many nodes have failed, or one rule or environment is wrong about them all.
+      runbook_url: docs/alerts.md#gpuwatchddrainwithheld
+  - uid: GpuwatchdNodeNotUpdated
+    title: GpuwatchdNodeNotUpdated
+    condition: B
+    data:
+    - refId: A
+      datasourceUid: gpuwatchd-prometheus
+      relativeTimeRange:
+        from: 600
+        to: 0
+      model:
+        refId: A
+        expr: gpuwatchd_kubernetes_success == 0 unless on (instance) instance:gpuwatchd_maintenance:info
+        instant: true
+        range: false
+    - refId: B
+      datasourceUid: __expr__
+      relativeTimeRange:
+        from: 0
+        to: 0
+      model:
+        refId: B
+        datasource:
+          type: __expr__
+          uid: __expr__
+        type: threshold
+        expression: A
+        conditions:
+        - evaluator:
+            type: gt
+            params:
+            - -1
+    for: 10m
+    noDataState: OK
+    execErrState: Error
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ .Labels.instance }}: gpuwatchd cannot update its node in Kubernetes'
+      description: The node's condition and taint are out of date. `gpuwatchd status` in the pod gives the API server's answer.
+      runbook_url: docs/alerts.md#gpuwatchdnodenotupdated
 - orgId: 1
   name: gpuwatchd.stack
   folder: gpuwatchd alerts

@@ -3,7 +3,7 @@
 import json
 import re
 
-from gpuwatchd.cluster.slurm.health_check import daemon_status
+from gpuwatchd.cluster.daemon_status import daemon_status
 from gpuwatchd.config.loader import Overrides, load_configuration
 from gpuwatchd.state.storage.status_socket import fetch_status
 from gpuwatchd.state.storage.summary_socket import fetch_summary

@@ -120,6 +120,6 @@ def test_a_new_installation_says_how_busy_gpus_get_probed(tmp_path, under_slurm,
 
 def test_an_example_from_before_that_setting_gains_an_environment_and_nothing_else(tmp_path):
     target = tmp_path / "config.toml"
-    target.write_bytes(first_config([], busy_policy=""))
+    target.write_bytes(first_config([], policies=""))
     data, _ = choose_config(target, ["/srv/lab/bin/python"], None, replace=False)
     assert (b"/srv/lab/bin/python" in data, b"when_held_idle" in data) == (True, False)

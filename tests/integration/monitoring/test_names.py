@@ -11,7 +11,7 @@ from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.upgrade.tables import shape_text
 from gpuwatchd.worker.cases import ladder
 from tests.support import promql
-from tests.support.lab import REPOSITORY, Lab
+from tests.support.lab import REPOSITORY, Lab, eventually
 from tests.support.monitored_hosts import healthy_amd_host, upgraded_nvidia_host
 from tests.support.monitoring_files import ALERTS, DASHBOARDS, PROMETHEUS, RULES, panels
 
@@ -42,8 +42,11 @@ def shared_host(lab):
     lab.script_workers()
     lab.script_workers("researcher")
     lab.settings["environment"][-1]["advisory"] = True
+    # With no token, no request is made.
+    lab.configure("kubernetes", condition=True, node="n1", token_file="missing")
     daemon = lab.daemon()
     daemon.until_health("healthy")
+    eventually(lambda: daemon.series("kubernetes_success"), "the first update")
     return daemon
 
 

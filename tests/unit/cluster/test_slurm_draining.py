@@ -3,14 +3,13 @@
 import pytest
 from hypothesis import given, strategies
 
-from gpuwatchd.cluster.slurm.draining import decide
+from gpuwatchd.cluster.slurm import draining
 from gpuwatchd.cluster.slurm.node import Controller, parse_node
+from gpuwatchd.config.settings import PolicySettings
 from gpuwatchd.model.errors import UsageError
-from gpuwatchd.model.records import Condition, Hold
-from gpuwatchd.model.status import GpuStatus, Status
+from gpuwatchd.model.records import Hold
+from tests.support.statuses import DRAINED_AT, A, B, found, gpu, status
 
-A, B = "0000:1a:00.0", "0000:1b:00.0"
-DRAINED_AT = 1000
 OURS = f"gpuwatchd: gpu_lost on {A}"
 
 
@@ -21,21 +20,8 @@ def node(state="IDLE+DRAIN", reason=OURS, user="root"):
     return parse_node("\n".join([*head, *(lines if reason else []), "   Comment=rack 4", ""]), "root")
 
 
-def gpu(address, **details):
-    known = {"vendor": "nvidia", "name": "A100", "health": "healthy", "last_probed": DRAINED_AT + 60}
-    return GpuStatus(id=address, **(known | details))
-
-
-def found(cause, place, severity="critical", blame="hardware", source="kernel"):
-    words = {"summary": "$(reboot)\n", "advice": "", "since": 0, "last_seen": 0, "cleared_by": ()}
-    return Condition(cause=cause, gpu=place, severity=severity, blame=blame, source=source, **words)
-
-
-def status(health, *findings, gpus=None, holds=()):
-    empty = dict.fromkeys(("notes", "unmanaged", "environments", "silences", "results"), ())
-    gpus = (gpu(A), gpu(B)) if gpus is None else gpus
-    head = {"version": "1", "host": "n1", "time": 2000, "basis": "probes"}
-    return Status(health=health, findings=findings, gpus=gpus, holds=holds, **head, **empty)
+def decide(verdict, drained, drain_on="failed"):
+    return draining.decide(verdict, drained, PolicySettings(drain_on=drain_on))
 
 
 FAILED = status("failed", found("gpu_lost", A))
@@ -148,3 +134,34 @@ def test_any_text_gives_a_plain_reason_that_it_knows_again(cause, place):
 def test_it_acts_on_one_node_or_none(name):
     with pytest.raises(UsageError, match="node"):
         Controller("scontrol", name)
+
+
+@pytest.mark.parametrize(
+    ("cause", "source"), [("hsa_exception", "probe"), ("gpu_hang", "probe"), ("performance_drop", "burn")]
+)
+def test_a_warning_that_was_pinned_on_the_card_drains_only_under_the_hardware_policy(cause, source):
+    verdict = status("degraded", found(cause, A, "warning", source=source))
+    assert decide(verdict, node("IDLE", "")).action == "none"
+    reason = decide(verdict, node("IDLE", ""), "hardware").reason
+    assert reason == f"gpuwatchd: {cause} on {A}"
+    assert "already drained" in decide(verdict, node(reason=reason), "hardware").reason
+    assert decide(status("healthy"), node(reason=reason), "hardware").action == "resume"
+
+
+@pytest.mark.parametrize(
+    "warning",
+    [
+        found("hsa_exception", A, "warning", "stack", "probe"),
+        found("hsa_exception", A, "warning", "undetermined", "probe"),
+        found("hsa_exception", A, "notice", source="probe"),
+        found("gpu_hang", A, "warning", "driver", "probe"),
+        found("thermal_power", A, "warning", source="telemetry"),
+        found("thermal_power", A, "warning", source="burn"),
+        found("interconnect_error", A, "warning", source="probe"),
+        found("ecc_correctable", A, "warning", source="kernel"),
+        found("network_fabric", None, "warning", "host", "telemetry"),
+        found("selftest", A, "warning", source="selftest"),
+    ],
+)
+def test_no_other_warning_drains_under_it(warning):
+    assert decide(status("degraded", warning), node("IDLE", ""), "hardware").action == "none"

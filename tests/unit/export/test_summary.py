@@ -82,7 +82,8 @@ def test_it_counts_the_cases_and_gives_a_groups_evidence_once():
 
 
 def test_the_status_keeps_its_fields_in_order():
-    assert Status.__struct_fields__[-5:] == ("holds", "silences", "results", "comparisons", "baselines")
+    released = ["holds", "silences", "results", "comparisons", "baselines"]
+    assert [name for name in Status.__struct_fields__ if name in released] == released
 
 
 @pytest.mark.parametrize(("sources", "told"), [(["probe", "stack"], True), (["probe"], False)])

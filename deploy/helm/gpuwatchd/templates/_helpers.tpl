@@ -38,11 +38,23 @@ sysroot = "/host"
 {{- $serving = append $serving `token_file = "/run/gpuwatchd/token/token"` }}
 {{- end }}
 {{- /* TOML allows a table only once, so the chart's keys join the user's. */}}
+{{- $config := .Values.config }}
+{{- if or .Values.node.condition .Values.node.taint }}
+{{- if regexMatch `(?m)^\s*(\[\s*kubernetes\s*\]|kubernetes\s*[.=])` $config }}
+{{- fail "config has a [kubernetes] table, which the chart writes; use the values node.condition and node.taint" }}
+{{- end }}
+{{- $policy := `(?m)^[ \t]*\[[ \t]*policy[ \t]*\]` }}
+{{- $drainOn := "[policy]\ndrain_on = \"hardware\"" }}
+{{- if not (regexMatch `(?m)^\s*(drain_on\s*=|policy\s*[.=])` $config) }}
+{{- $config = ternary (regexReplaceAllLiteral $policy $config $drainOn) (printf "%s\n%s" $config $drainOn) (regexMatch $policy $config) }}
+{{- end }}
+{{- $config = printf "%s\n[kubernetes]\ncondition = true\ntaint = %t" $config .Values.node.taint }}
+{{- end }}
 {{- $header := `(?m)^[ \t]*\[[ \t]*serving[ \t]*\]` }}
-{{- if regexMatch $header .Values.config }}
-{{ regexReplaceAllLiteral $header .Values.config (join "\n" $serving) }}
+{{- if regexMatch $header $config }}
+{{ regexReplaceAllLiteral $header $config (join "\n" $serving) }}
 {{- else }}
-{{ .Values.config }}
+{{ $config }}
 {{- if or $tls $token }}
 {{ join "\n" $serving }}
 {{- end }}

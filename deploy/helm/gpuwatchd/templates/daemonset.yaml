@@ -2,6 +2,7 @@
 {{- $repository := required "set image.repository to your build of deploy/container; none is published" .Values.image.repository }}
 {{- $tag := required "set image.tag to the tag that you pushed" .Values.image.tag }}
 {{- $runtimeClass := and $nvidia (not .Values.nvidia.nri) .Values.nvidia.runtimeClassName }}
+{{- $keepsNode := or .Values.node.condition .Values.node.taint }}
 {{- $annotations := merge (dict "checksum/config" (include "gpuwatchd.config" . | sha256sum)) .Values.podAnnotations }}
 {{- if and $nvidia (not $runtimeClass) }}
 {{- /* Asks NVIDIA's NRI plugin for every GPU and the driver's libraries. Nothing else reads it. */}}
@@ -28,7 +29,10 @@ spec:
     spec:
       # The driver lists a GPU's processes by the host's PIDs. Without these, a job could pass for a worker.
       hostPID: true
-      automountServiceAccountToken: false
+      automountServiceAccountToken: {{ $keepsNode }}
+      {{- if $keepsNode }}
+      serviceAccountName: {{ include "gpuwatchd.name" . }}
+      {{- end }}
       enableServiceLinks: false
       {{- with $runtimeClass }}
       runtimeClassName: {{ quote . }}
@@ -65,8 +69,14 @@ spec:
           securityContext:
             privileged: true
             runAsUser: 0
-          {{- if or $nvidia .Values.extraEnv }}
+          {{- if or $nvidia $keepsNode .Values.extraEnv }}
           env:
+            {{- if $keepsNode }}
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- end }}
             {{- if $nvidia }}
             - name: NVIDIA_VISIBLE_DEVICES
               value: all

@@ -1,7 +1,7 @@
 """Faults in a worker. Each is a dict:
 
 id       a number of its own, under which its strikes are counted
-at       "import", "init" or an ATen operator's name
+at       "import", "init", an ATen operator's name, or "all_reduce" for one that has finished
 do       a function of this module
 dtype    only when the first operand has this one
 above    only when the first operand's first dimension is larger than this
@@ -116,8 +116,21 @@ class Injector:
                     {**fault, "load_seconds": load_seconds, "call_seconds": seconds}, output
                 )
 
+    def watch_all_reduces(self):
+        if not any(fault["at"] == "all_reduce" for fault in self._faults):
+            return
+        import torch.distributed
+
+        sound = torch.distributed.all_reduce
+
+        def all_reduce(tensor, *args, **kwargs):
+            sound(tensor, *args, **kwargs)
+            self.at("all_reduce", str(tensor.dtype).replace("torch.", ""), tensor, len(tensor))
+
+        torch.distributed.all_reduce = all_reduce
+
     def watch_operators(self):
-        if not any(fault["at"] not in ("import", "init") for fault in self._faults):
+        if not any(fault["at"] not in ("import", "init", "all_reduce") for fault in self._faults):
             return
         from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -31,6 +31,7 @@ def follow_plan(import_torch):
         import stand_in_gpu
 
         stand_in_gpu.install(plan["gpus"], lambda: injector.at("init"))
+    injector.watch_all_reduces()
     injector.watch_operators()
 
 
