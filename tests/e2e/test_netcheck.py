@@ -124,7 +124,7 @@ def gpu_nodes(job, tmp_path):
     labs = [Lab(tmp_path / name) for name in job.network.names[:3]]
     for rank, lab in enumerate(labs):
         lab.gpus = [lab.add_nvidia() for _ in range(3)]
-        lab.wrapper = job.network.enter(job.network.names[rank])
+        lab.wrapper = [*job.network.enter(job.network.names[rank]), "prlimit", "--memlock=65536"]
         lab.variables.pop("VIRTUAL_ENV", None)
         lab.variables |= {"RANK": str(rank), "WORLD_SIZE": "3", "MASTER_ADDR": "n1", "MASTER_PORT": "29400"}
         lab.variables |= {"CUDA_VISIBLE_DEVICES": "1,2", "GLOO_SOCKET_IFNAME": "eth0"}
@@ -155,7 +155,7 @@ def test_it_uses_the_jobs_gpus_and_tells_of_a_fall_back_to_tcp(gpu_nodes):
     assert report["nodes"][1]["gpus"] == [gpu.id for gpu in second.gpus[1:]]
     assert [(pair["backend"], pair["transports"]) for pair in report["pairs"]] == [("nccl", ["Socket"])]
     assert [[found["cause"] for found in node["findings"]] for node in report["nodes"]] == [
-        ["network_fabric"],
+        ["network_fabric", "memlock_limit"],
         [],
         [],
     ]

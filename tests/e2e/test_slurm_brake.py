@@ -13,21 +13,20 @@ GPU_NODES = [f"n{number}" for number in range(1, 13)]
 
 @pytest.fixture
 def cluster(lab, scripted):
-    """No slurmd runs, since the health check speaks only to the controller."""
-    network = Network(0)
+    """One daemon's verdict stands for that of every node. The nodes without GPUs have no slurmd."""
+    network = Network(len(GPU_NODES))
     cluster = Nodes(
         lab.folder / "slurm",
         network,
-        "SlurmdTimeout=0",
-        "NodeName=n[1-12] NodeAddr=switch Port=17001-17012 Gres=gpu:a100:4",
+        "NodeName=n[1-12] Gres=gpu:a100:1",
         "NodeName=c[1-20] NodeAddr=switch Port=17101-17120",
         "PartitionName=all Nodes=ALL Default=YES",
         "PartitionName=small Nodes=n[1-4] Hidden=YES",
     )
     try:
         network.start()
+        (cluster.folder / "gres.conf").write_text("Name=gpu Type=a100 File=/dev/null\n")
         cluster.start()
-        cluster.run("scontrol", "update", "nodename=n[1-12]", "state=resume", check=False)
         lab.variables["SLURM_CONF"] = str(cluster.folder / "slurm.conf")
         lab.gpu = lab.add_nvidia()
         cluster.daemon = lab.daemon()

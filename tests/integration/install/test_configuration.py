@@ -123,3 +123,14 @@ def test_an_example_from_before_that_setting_gains_an_environment_and_nothing_el
     target.write_bytes(first_config([], policies=""))
     data, _ = choose_config(target, ["/srv/lab/bin/python"], None, replace=False)
     assert (b"/srv/lab/bin/python" in data, b"when_held_idle" in data) == (True, False)
+    assert b"drain_on" not in data
+
+
+def test_only_a_new_installation_drains_on_hardware(tmp_path):
+    target = tmp_path / "config.toml"
+    for pythons in ([], ["/srv/lab/bin/python"]):
+        target.write_bytes(choose_config(target, pythons, None, replace=False)[0])
+        assert read_toml(target, Settings).policy.drain_on == "hardware"
+    target.write_text('listen = ":20835"')
+    assert choose_config(target, [], None, replace=False)[0] is None
+    assert read_toml(target, Settings).policy.drain_on == "failed"
