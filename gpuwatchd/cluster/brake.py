@@ -16,6 +16,8 @@ from gpuwatchd.model.text import printable
 _ALWAYS_ALLOWED = 2
 # How long a node that came early enough waits for later ones to step back. An epilog has 5 s left for this.
 _RECOUNTS, _RECOUNT_SECONDS = 6, 0.5
+# Older drains stay, so that a lower limit sends no known bad card back to work.
+_RECONSIDER_SECONDS = 900
 
 
 class GpuNode(NamedTuple):
@@ -71,6 +73,18 @@ def take_out(scheduler: Scheduler, policy: PolicySettings) -> str | None:
             break
         time.sleep(_RECOUNT_SECONDS)
     scheduler.put_back()
+    return refusal
+
+
+def reconsider(scheduler: Scheduler, policy: PolicySettings, out_since: int) -> str | None:
+    """Put this node back if it went out lately and too many had before it. Return why, if so.
+
+    A scheduler that is swamped by nodes which all drain at once may have cut `take_out` short.
+    """
+    if time.time() - out_since > _RECONSIDER_SECONDS:
+        return None
+    if refusal := brake(_without_later(scheduler.nodes(), scheduler.node), scheduler.node, policy):
+        scheduler.put_back()
     return refusal
 
 

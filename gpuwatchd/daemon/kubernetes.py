@@ -7,7 +7,7 @@ import threading
 import time
 
 from gpuwatchd.cluster.kubernetes.api import ApiError, NodeApi
-from gpuwatchd.cluster.kubernetes.node import keep_condition, keep_taint
+from gpuwatchd.cluster.kubernetes.node import keep_condition, keep_taint, tainted_since
 from gpuwatchd.cluster.node_verdict import NodeVerdict, node_verdict
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.publisher import Publisher
@@ -27,7 +27,7 @@ _FAREWELL_SECONDS = 2
 
 
 class NodeUpdates:
-    """Updates the node when the verdict changes, after each round, and now and then besides."""
+    """Updates the node when the verdict changes, and now and then besides."""
 
     def __init__(
         self,
@@ -44,6 +44,7 @@ class NodeUpdates:
         self._has_published = has_published
         self._stop = stop
         self._sent: object = None
+        self._was_tainted = False
         self._due = -math.inf
         self._updating = threading.Lock()
 
@@ -77,8 +78,8 @@ class NodeUpdates:
     def _poll(self, status: HostStatus) -> None:
         verdict = node_verdict(status, self._settings.policy)
         # A passed round, or the end of a pause, may be what lets the taint go.
-        passes = [gpu.last_passed for gpu in status.gpus] if self._settings.kubernetes.taint else []
-        news = (verdict, passes, [hold.key for hold in status.holds if not hold.for_job])
+        progress = [gpu.last_passed for gpu in status.gpus], [hold.key for hold in status.holds]
+        news = (verdict, progress if self._was_tainted else None)
         if time.monotonic() < self._due and (news == self._sent or self._publisher.kubernetes_error):
             return
         failure, wait = "", _FAULT_SECONDS if verdict.state == "problem" else _HEARTBEAT_SECONDS
@@ -96,6 +97,7 @@ class NodeUpdates:
     def _update(self, status: HostStatus, verdict: NodeVerdict) -> None:
         node = keep_condition(self._api, verdict)
         if self._settings.kubernetes.taint:
+            self._was_tainted = tainted_since(node) is not None
             refusal = keep_taint(self._api, node, status, verdict, self._settings.policy)
             if (refusal or status.drain_withheld) and not self._stop.is_set():
                 note_brake(self._store, refusal)

@@ -43,6 +43,9 @@ class Network:
             shaping = f"tc qdisc replace dev {device} root tbf rate {rate} burst 256kb latency 200ms"
             subprocess.run([*self.enter(place), *shaping.split()], check=True)
 
+    def unplug(self, name):
+        self._ip(SWITCH, f"link set dev {name} down")
+
     def _add(self, name):
         # With no name server to reach, names that are not in /etc/hosts would take long to fail.
         hosts = "127.0.0.1 localhost\n" + "".join(f"{self.address(n)} {n}\n" for n in (SWITCH, *self.names))

@@ -90,3 +90,11 @@ def test_nodes_that_decide_at_the_same_moment_end_within_the_limit(lab, cluster)
     for node in GPU_NODES[4:]:
         check(lab, node)
     assert len(drained(cluster)) == 3
+
+
+def test_a_node_that_was_cut_short_past_the_limit_steps_back_at_its_next_check(lab, cluster):
+    cluster.run(
+        "scontrol", "update", "nodename=n[5-9]", "state=drain", f"reason=gpuwatchd: gpu_lost on {lab.gpu.id}"
+    )
+    assert [check(lab, f"n{number}")["withheld"] for number in range(5, 10)] == [False] * 3 + [True] * 2
+    assert drained(cluster) == {"n5", "n6", "n7"}

@@ -101,7 +101,15 @@ def execute(arguments: argparse.Namespace) -> int:
 def _configuration(arguments: argparse.Namespace) -> Configuration:
     """The Python is the one that is named, or activated, or configured first, or else the shell's."""
     overrides = overrides_of(arguments)
-    configuration = load_configuration(overrides)
+    try:
+        configuration = load_configuration(overrides)
+    except UsageError as error:
+        if overrides.config or overrides.environment:
+            raise
+        # The admin's file may be private, and a researcher can do without it.
+        overrides = replace(overrides, defaults_only=True)
+        configuration = load_configuration(overrides)
+        print(f"gpuwatchd: the configuration was ignored: {printable(str(error))}", file=sys.stderr)
     is_configured = configuration.environments[0].kind != "default" and not activated_prefix(os.environ)
     if overrides.python or overrides.environment or is_configured:
         return configuration

@@ -4,7 +4,7 @@ import time
 from datetime import datetime, timezone
 from typing import Any
 
-from gpuwatchd.cluster.brake import GpuNode, take_out
+from gpuwatchd.cluster.brake import GpuNode, reconsider, take_out
 from gpuwatchd.cluster.kubernetes.api import Conflict, Node, NodeApi, NodeCondition
 from gpuwatchd.cluster.node_verdict import NodeVerdict
 from gpuwatchd.config.settings import PolicySettings
@@ -34,13 +34,15 @@ def keep_taint(
     api: NodeApi, node: Node, status: HostStatus, verdict: NodeVerdict, policy: PolicySettings
 ) -> str | None:
     """Set, reword or lift the taint of `node`. Return the brake's reason, if it forbids a taint."""
-    cluster, tainted = _Cluster(api, verdict), _tainted_since(node)
+    cluster, tainted = _Cluster(api, verdict), tainted_since(node)
     faults = node.metadata.annotations.get(FAULTS_ANNOTATION, "")
-    if verdict.state == "problem" and tainted is None:
-        return take_out(cluster, policy)
-    if verdict.state == "problem" and faults != verdict.message:
+    if tainted is None:
+        return take_out(cluster, policy) if verdict.state == "problem" else None
+    if verdict.state == "problem" and faults == verdict.message:
+        return reconsider(cluster, policy, tainted)
+    if verdict.state == "problem":
         cluster.take_out()
-    elif verdict.state == "ok" and tainted is not None and not reason_to_stay_out(status, faults, tainted):
+    elif verdict.state == "ok" and not reason_to_stay_out(status, faults, tainted):
         cluster.put_back()
     return None
 
@@ -55,7 +57,7 @@ class _Cluster:
 
     def nodes(self) -> list[GpuNode]:
         watched = (node for node in self._api.list() if _condition_of(node) or _taint_of(node))
-        return [GpuNode(node.metadata.name, frozenset(), _tainted_since(node)) for node in watched]
+        return [GpuNode(node.metadata.name, frozenset(), tainted_since(node)) for node in watched]
 
     def take_out(self) -> None:
         taint = {"key": TAINT, "value": self._verdict.reason, "effect": "NoSchedule", "timeAdded": _now()}
@@ -88,7 +90,7 @@ def _taint_of(node: Node) -> dict[str, Any] | None:
     return next(filter(_is_ours, node.spec.taints), None)
 
 
-def _tainted_since(node: Node) -> int | None:
+def tainted_since(node: Node) -> int | None:
     """None without our taint, and 0 for one that was set by hand and has no time."""
     taint = _taint_of(node)
     if taint and (added := taint.get("timeAdded")):

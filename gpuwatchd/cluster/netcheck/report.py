@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from gpuwatchd.cluster.netcheck.launch import Launch, absent_hosts
 from gpuwatchd.cluster.netcheck.pairing import Standings
 from gpuwatchd.cluster.netcheck.records import Arrival, NodeOutcome, NodeReport, Pair, Report
@@ -35,11 +37,19 @@ def build_report(launch: Launch, arrivals: Mapping[int, Arrival], pairs: Sequenc
             )
         else:
             nodes.append(_node_report(rank, arrivals, standings, _obstacle(arrival, uses_gpus)))
+    notes = list(_notes([arrivals[rank] for rank in ranks], standings))
+    silent = {rank for pair in pairs for rank in pair.ranks if pair.side_of(rank).outcome == "silent"}
+    if arrivals.keys() - silent == {0}:
+        notes.insert(
+            0, "Rank 0 hears no other node, so it may be the one that is cut off, or MASTER_ADDR is wrong."
+        )
+        if launch.size > 2:
+            nodes[1:] = (replace(node, verdict="undetermined") for node in nodes[1:])
     return Report(
         verdict=min((node.verdict for node in nodes), key=_WORST_FIRST.index),
         rounds=max((pair.round for pair in pairs), default=0),
         median_bus_bytes_per_second=standings.median,
-        notes=tuple(_notes([arrivals[rank] for rank in ranks], standings)),
+        notes=tuple(notes),
         nodes=tuple(nodes),
         pairs=tuple(standings.pairs),
     )

@@ -25,8 +25,9 @@ from gpuwatchd.probing.pinning import target, vendor_descriptions, visibility_va
 _GPU_BYTES, _CPU_BYTES = 256 << 20, 8 << 20
 _POLL_SECONDS = 0.05
 _PARTNER_POLL_SECONDS = 1.0
-# NCCL and RCCL name each connection's transport only at this level, and only to their default output.
-_NCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": None, "NCCL_DEBUG_FILE": None}
+# NCCL and RCCL name each connection's transport only at this level. They buffer standard output, so
+# a worker that hangs or is killed would take the last lines with it.
+_NCCL_LOGGING = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": None, "NCCL_DEBUG_FILE": "/dev/stderr"}
 _CONNECTION = re.compile(r"\bvia NET/([\w -]{1,40})/[0-9]+(?:\([0-9]+\))?(/GDRDMA)?")
 _NETWORK = re.compile(r"CCL INFO Using network ([\w -]{1,40})")
 _WRONG_SUM_ADVICE = (

@@ -88,11 +88,8 @@ class Store:
 
     def _heard(self, kind: str) -> bool:
         deadline = time.monotonic() + self._timeout
-        while kind not in self._worker.said:
-            is_over = self._worker.has_ended or time.monotonic() > deadline
-            self._worker.listen(0 if is_over else _LISTEN_SECONDS)
-            if is_over:
-                break
+        while not (kind in self._worker.said or self._worker.has_ended or time.monotonic() > deadline):
+            self._worker.listen(_LISTEN_SECONDS)
         return kind in self._worker.said
 
     def _cut_off(self, what: str) -> CutOff:

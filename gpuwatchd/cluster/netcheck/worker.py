@@ -39,6 +39,7 @@ class Worker:
     ) -> None:
         self._tag = f"{_TAG_PREFIX}-{secrets.token_hex(6)}"
         self.said: dict[str, Message] = {}
+        self._is_gone = False
         wanted = environment.variables | dict(variables)
         outer = {
             name: value
@@ -51,7 +52,7 @@ class Worker:
 
     @property
     def has_ended(self) -> bool:
-        return any(kind in self.said for kind in _ENDS) or self._child.ended()
+        return any(kind in self.said for kind in _ENDS) or self._is_gone
 
     @property
     def output(self) -> str:
@@ -61,6 +62,8 @@ class Worker:
         self._child.send(msgspec.json.encode(order) + b"\n")
 
     def listen(self, timeout: float) -> None:
+        # Asked first, so that whatever it said before it ended has been read by the time that shows.
+        self._is_gone = self._child.ended()
         for line in self._child.read_lines(timeout):
             if body := message_in(line, self._tag):
                 message = msgspec.json.decode(body, type=Message)

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from gpuwatchd.cluster.brake import GpuNode, brake, take_out
+from gpuwatchd.cluster.brake import GpuNode, brake, reconsider, take_out
 from gpuwatchd.cluster.slurm.draining import Decision, decide, is_drained_by_us
 from gpuwatchd.cluster.slurm.node import Controller
 from gpuwatchd.config.loader import Configuration
@@ -22,17 +22,23 @@ def check_health(
         return Decision("none", f"the verdict is {status.health}")
     node = controller.show()
     decision = decide(status, node, policy)
-    if decision.action == "drain" and not is_drained_by_us(node):
-        slurm = _Slurm(controller, decision.reason)
+    slurm, is_out = _Slurm(controller, decision.reason), is_drained_by_us(node)
+    refusal = None
+    if decision.action == "drain" and not is_out:
         refusal = brake(slurm.nodes(), slurm.node, policy) if dry_run else take_out(slurm, policy)
-        decision = Decision("none", refusal, withheld=True) if refusal else decision
-    elif decision.action == "drain" and not dry_run:
+    elif dry_run:
+        pass
+    elif decision.action == "drain":
         controller.drain(decision.reason)
-    elif decision.action == "resume" and not dry_run:
+    elif decision.action == "resume":
         controller.undrain()
-    if not dry_run and (decision.withheld or status.drain_withheld):
+    elif has_faults and is_out:
+        refusal = reconsider(slurm, policy, node.reason_time)
+    if refusal:
+        decision = Decision("none", refusal, withheld=True)
+    if not dry_run and (refusal or status.drain_withheld):
         with contextlib.closing(open_store(configuration)) as store:
-            note_brake(store, decision.reason if decision.withheld else None)
+            note_brake(store, refusal)
     return decision
 
 

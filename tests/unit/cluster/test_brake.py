@@ -2,13 +2,15 @@
 
 import collections
 import threading
+import time
 import types
+from functools import partial
 from random import Random
 
 import pytest
 
 from gpuwatchd.cluster import brake as module
-from gpuwatchd.cluster.brake import GpuNode, brake, most_drained, take_out
+from gpuwatchd.cluster.brake import GpuNode, brake, most_drained, reconsider, take_out
 from gpuwatchd.config.settings import PolicySettings
 
 POLICY = PolicySettings()
@@ -103,3 +105,15 @@ def test_in_lockstep_all_go_out_for_a_moment_and_the_first_stay(no_waiting):
     cluster = Cluster(16, least_served)
     cluster.fail_everywhere()
     assert (cluster.most_out, sorted(cluster.out)) == (16, ["n00", "n01", "n02", "n03"])
+
+
+@pytest.mark.parametrize(("age", "back"), [(60, ["n2", "n3"]), (3600, [])])
+def test_a_recent_overshoot_is_undone_by_the_latest_and_an_old_one_stays(age, back):
+    nodes = [GpuNode(f"n{n}", frozenset(), int(time.time()) - age + n) for n in range(4)]
+    put_back = []
+    for name, _, since in nodes:
+        scheduler = types.SimpleNamespace(
+            node=name, nodes=lambda: nodes, put_back=partial(put_back.append, name)
+        )
+        assert (reconsider(scheduler, POLICY, since) is not None) == (name in back)
+    assert put_back == back

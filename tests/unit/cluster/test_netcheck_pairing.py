@@ -96,3 +96,10 @@ def test_bus_bandwidth_counts_what_each_process_sends():
     report = simulate(2, {}, Random(0), only_between(None, None))
     # Four processes in a ring each send 2 * 3/4 of the tensor.
     assert report.median_bus_bytes_per_second == 1.5e9
+
+
+@pytest.mark.parametrize("kind", ["absent", "dies"])
+def test_when_rank_0_hears_no_one_it_blames_no_one(kind):
+    report = simulate(5, dict.fromkeys(range(1, 5), kind), Random(0))
+    assert set(named(report).values()) == {"undetermined"}
+    assert "may be the one that is cut off" in report.notes[0]
