@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.export.metrics.comparisons import comparison_families
-from gpuwatchd.export.metrics.fabric import fabric_families
 from gpuwatchd.export.metrics.families import Family, family
 from gpuwatchd.export.metrics.telemetry import telemetry_families
 from gpuwatchd.model.findings import HEALTH_STATES
@@ -61,7 +60,6 @@ class MetricsCollector:
                 (status.baselines, status.comparisons), lambda: comparison_families(status)
             ),
             *(telemetry_families(sample) if sample else ()),
-            *fabric_families(status.fabric_ports),
             *self._probes.families(records, lambda: _probe_families(records)),
         ]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
+from gpuwatchd.export.metrics.fabric import fabric_families
 from gpuwatchd.export.metrics.families import Family, family
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import Readings
@@ -122,6 +123,7 @@ def telemetry_families(sample: HostSample) -> Iterator[Family]:
         )
         yield family(f"gpu_{spec.name}", spec.help, ("gpu", *spec.labels), rows)
     yield from _process_families(sample)
+    yield from fabric_families(sample.physical_ports)
     yield from _collector_families(sample)
 
 

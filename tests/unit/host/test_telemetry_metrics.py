@@ -10,6 +10,7 @@ from gpuwatchd.export.metrics.families import exposition
 from gpuwatchd.export.metrics.telemetry import telemetry_families
 from gpuwatchd.model.host import HostSample
 from gpuwatchd.model.telemetry import CollectorStatus, Readings
+from tests.support.doubles.infiniband import Adapter
 from tests.support.lab import REPOSITORY
 
 
@@ -27,6 +28,7 @@ def everything(root, nvml, smi, watch):
     amd, partitioned = root.add_amd_card(), root.add_amd_card(partitions=2)
     smi.add_gpu(amd.id), smi.add_gpu(partitioned.id)
     root.add_nvidia_card()
+    Adapter(root, "mlx5_0")
     gpu = nvml.add_gpu(pcie_width=8, pcie_generation=3, retirement_pending=1)
     gpu.set(repair_pending=[0, 1], fabric=[3, 0, 0x9, 0], persistence_mode=1)
     for pid, user, size in ((10, "ada", 100), (11, "ada", 20), (12, 'b"o', 3)):
