@@ -11,12 +11,13 @@ from fractions import Fraction
 from typing import NamedTuple, Protocol
 
 from gpuwatchd.config.settings import PolicySettings
+from gpuwatchd.model.records import Condition
 from gpuwatchd.model.text import printable
 
 _ALWAYS_ALLOWED = 2
 # How long a node that came early enough waits for later ones to step back. An epilog has 5 s left for this.
 _RECOUNTS, _RECOUNT_SECONDS = 6, 0.5
-# Older drains stay, so that a lower limit sends no known bad card back to work.
+# Drains for older faults stay, so that a lower limit sends no known bad card back to work.
 _RECONSIDER_SECONDS = 900
 
 
@@ -76,12 +77,13 @@ def take_out(scheduler: Scheduler, policy: PolicySettings) -> str | None:
     return refusal
 
 
-def reconsider(scheduler: Scheduler, policy: PolicySettings, out_since: int) -> str | None:
-    """Put this node back if it went out lately and too many had before it. Return why, if so.
+def reconsider(scheduler: Scheduler, policy: PolicySettings, faults: Sequence[Condition]) -> str | None:
+    """Put this node back if its faults are new and too many nodes went out before it. Return why, if so.
 
     A scheduler that is swamped by nodes which all drain at once may have cut `take_out` short.
     """
-    if time.time() - out_since > _RECONSIDER_SECONDS:
+    # Not by the drain's own time, which starts anew whenever its reason is reworded.
+    if any(time.time() - each.since > _RECONSIDER_SECONDS for each in faults):
         return None
     if refusal := brake(_without_later(scheduler.nodes(), scheduler.node), scheduler.node, policy):
         scheduler.put_back()

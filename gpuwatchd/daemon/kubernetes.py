@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import random
 import threading
 import time
 
@@ -11,6 +12,7 @@ from gpuwatchd.cluster.kubernetes.node import keep_condition, keep_taint, tainte
 from gpuwatchd.cluster.node_verdict import NodeVerdict, node_verdict
 from gpuwatchd.config.loader import Configuration
 from gpuwatchd.daemon.publisher import Publisher
+from gpuwatchd.model.backoff import backoff_seconds
 from gpuwatchd.model.status import HostStatus
 from gpuwatchd.state.brake import note_brake
 from gpuwatchd.state.storage.database import Store
@@ -20,7 +22,7 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 1.0
 # As often as the kubelet renews its own conditions.
 _HEARTBEAT_SECONDS = 300
-# While there is a fault: to try the brake again, and to undo the removal of the taint.
+# The first waits, which double. During a fault the brake is tried again, and a removed taint set again.
 _FAULT_SECONDS = 60
 _RETRY_SECONDS = 10
 _FAREWELL_SECONDS = 2
@@ -43,7 +45,10 @@ class NodeUpdates:
         self._publisher = publisher
         self._has_published = has_published
         self._stop = stop
-        self._sent: object = None
+        self._has_updated = False
+        # What the last update was about, and how often it has been repeated.
+        self._tried: object = None
+        self._repeats = 0
         self._was_tainted = False
         self._due = -math.inf
         self._updating = threading.Lock()
@@ -61,7 +66,10 @@ class NodeUpdates:
             with self._updating, contextlib.suppress(ApiError):
                 keep_condition(self._api, NodeVerdict("unknown", "Stopped", "gpuwatchd is not running"))
 
-        if self._sent and node_verdict(self._publisher.served_status(), self._settings.policy).state == "ok":
+        if (
+            self._has_updated
+            and node_verdict(self._publisher.served_status(), self._settings.policy).state == "ok"
+        ):
             thread = threading.Thread(target=withdraw, name="kubernetes", daemon=True)
             thread.start()
             thread.join(_FAREWELL_SECONDS)
@@ -80,17 +88,28 @@ class NodeUpdates:
         # A passed round, or the end of a pause, may be what lets the taint go.
         progress = [gpu.last_passed for gpu in status.gpus], [hold.key for hold in status.holds]
         news = (verdict, progress if self._was_tainted else None)
-        if time.monotonic() < self._due and (news == self._sent or self._publisher.kubernetes_error):
+        if time.monotonic() < self._due and (news == self._tried or self._publisher.kubernetes_error):
             return
-        failure, wait = "", _FAULT_SECONDS if verdict.state == "problem" else _HEARTBEAT_SECONDS
+        failure = ""
+        self._repeats = self._repeats + 1 if news == self._tried else 0
+        self._tried = news
         try:
             self._update(status, verdict)
-            self._sent = news
+            self._has_updated = True
         except Exception as error:
-            failure, wait = f"The node in Kubernetes is not up to date: {error}.", _RETRY_SECONDS
+            failure = f"The node in Kubernetes is not up to date: {error}."
             if not isinstance(error, ApiError) and failure != self._publisher.kubernetes_error:
                 logger.exception("updating the node failed, and will be tried again")
-        self._due = time.monotonic() + wait
+        first = (
+            _RETRY_SECONDS
+            if failure
+            else _FAULT_SECONDS
+            if verdict.state == "problem"
+            else _HEARTBEAT_SECONDS
+        )
+        # One bad rule has every node asking at once, and the brake reads the whole list of nodes.
+        wait = backoff_seconds(first, doublings=self._repeats, longest=_HEARTBEAT_SECONDS)
+        self._due = time.monotonic() + wait * random.uniform(0.75, 1)
         if not self._stop.is_set():
             self._publisher.kubernetes_error = failure
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 
 from gpuwatchd.config.settings import PolicySettings
-from gpuwatchd.diagnosis.causes import catalogue
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.status import GpuStatus, HostStatus
 
@@ -22,7 +21,8 @@ def drain_faults(findings: Iterable[Condition], policy: PolicySettings) -> list[
         found
         for found in findings
         if found.source != "selftest"
-        if found.severity == "critical" or (policy.drain_on == "hardware" and _is_pinned_on_card(found))
+        if found.severity == "critical"
+        or (policy.drain_on == "hardware" and found.severity == "warning" and found.pinned)
     ]
 
 
@@ -54,16 +54,6 @@ def reason_to_stay_out(status: HostStatus, faults: str, drained: int) -> str | N
         return f"{min(gone)} is no longer watched"
     doubts = (_doubt_about(gpu, status, drained) for gpu in status.gpus if gpu.pci_address in suspects)
     return next(filter(None, doubts), None)
-
-
-def _is_pinned_on_card(found: Condition) -> bool:
-    """Whether a probe or a burn failed on this card, and controls showed that the card is the reason."""
-    if (found.severity, found.blame) != ("warning", "hardware") or found.source not in ("probe", "burn"):
-        return False
-    # Heat or a link's errors are the hardware's by their name alone, which is no experiment.
-    cause = catalogue().get(found.cause)
-    by_name = cause is None or (cause.blame == "hardware" and cause.severity != "critical")
-    return found.gpu is not None and not by_name
 
 
 def _doubt_about(gpu: GpuStatus, status: HostStatus, drained: int) -> str | None:

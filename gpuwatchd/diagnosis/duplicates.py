@@ -58,6 +58,7 @@ def _merged(group: Sequence[Condition]) -> Condition:
         count=max(each.count for each in group),
         cases=tuple(dict.fromkeys(key for each in group for key in each.cases)),
         suspends=any(each.suspends for each in group),
+        pinned=any(each.pinned for each in group),
         repeat=any(each.repeat for each in group),
         isolation=next((each.isolation for each in group if each.isolation), None),
     )

@@ -33,6 +33,8 @@ class ProbeFinding(Struct, frozen=True, kw_only=True):
     cleared_by: tuple[str, ...] = ("probe",)
     # Whether its cases stay off this GPU until an operator clears it.
     suspends: bool = False
+    # Whether the round's controls show that it follows this card.
+    pinned: bool = False
 
 
 def judge_probe_run(
@@ -108,7 +110,10 @@ def _failure(
         advice = f"{found.advice} These cases stay suspended until: gpuwatchd clear --gpu {probe_run.gpu.id}"
         found = replace(found, advice=advice)
     cleared_by = _clearing(found, suspends, reproduced)
-    return ProbeFinding(finding=found, results=results, cleared_by=cleared_by, suspends=suspends)
+    pinned = controls.blame == "hardware"
+    return ProbeFinding(
+        finding=found, results=results, cleared_by=cleared_by, suspends=suspends, pinned=pinned
+    )
 
 
 def _clearing(found: Finding, suspends: bool, reproduced: bool) -> tuple[str, ...]:

@@ -40,6 +40,8 @@ class Condition(Finding, frozen=True, kw_only=True):
     expires_at: Deadline | None = None
     # What `isolate` concluded, in a sentence.
     isolation: str | None = None
+    # Controls, in a round or in `isolate`, have shown that the failure follows this card.
+    pinned: bool = False
     # The same fault was there before a reboot.
     repeat: bool = False
     # The reason of the silence that matches it. Never stored, because it follows the configuration.

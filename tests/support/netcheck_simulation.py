@@ -19,7 +19,7 @@ FAULTS = {
 _RATE = 200e9
 
 
-def _sides(ranks, faults, random):
+def faulty_sides(ranks, faults, random):
     """Both nodes of a pair see its fault alike, unless one fails before they have met."""
     kinds = [faults.get(rank) for rank in ranks]
     if "cannot start" in kinds or "dies" in kinds:
@@ -33,7 +33,7 @@ def _sides(ranks, faults, random):
     return dict.fromkeys(ranks, Side(outcome="passed", bytes_per_second=rate))
 
 
-def simulate(size, faults, random, sides=_sides):
+def simulate(size, faults, random, sides=faulty_sides):
     """The report on `size` nodes, of which `faults` names the bad ones by rank."""
     launch = read_launch({"RANK": "0", "WORLD_SIZE": str(size), "MASTER_ADDR": "n0", "MASTER_PORT": "1"})
     arrivals = {

@@ -12,9 +12,11 @@ def gpu(address, **details):
     return GpuStatus(id=address, **(known | details))
 
 
-def found(cause, place, severity="critical", blame="hardware", source="kernel"):
+def found(cause, place, severity="critical", blame="hardware", source="kernel", pinned=False):
     words = {"summary": "$(reboot)\n", "advice": "", "since": 0, "last_seen": 0, "cleared_by": ()}
-    return Condition(cause=cause, gpu=place, severity=severity, blame=blame, source=source, **words)
+    return Condition(
+        cause=cause, gpu=place, severity=severity, blame=blame, source=source, pinned=pinned, **words
+    )
 
 
 def status(health, *findings, gpus=None, holds=()):

@@ -8,7 +8,7 @@ from gpuwatchd.cluster.brake import GpuNode, reconsider, take_out
 from gpuwatchd.cluster.kubernetes.api import Conflict, Node, NodeApi, NodeCondition
 from gpuwatchd.cluster.node_verdict import NodeVerdict
 from gpuwatchd.config.settings import PolicySettings
-from gpuwatchd.diagnosis.draining import reason_to_stay_out
+from gpuwatchd.diagnosis.draining import drain_faults, reason_to_stay_out
 from gpuwatchd.model.status import HostStatus
 
 CONDITION = "GPUProblem"
@@ -39,7 +39,7 @@ def keep_taint(
     if tainted is None:
         return take_out(cluster, policy) if verdict.state == "problem" else None
     if verdict.state == "problem" and faults == verdict.message:
-        return reconsider(cluster, policy, tainted)
+        return reconsider(cluster, policy, drain_faults(status.findings, policy))
     if verdict.state == "problem":
         cluster.take_out()
     elif verdict.state == "ok" and not reason_to_stay_out(status, faults, tainted):

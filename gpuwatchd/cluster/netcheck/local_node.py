@@ -61,6 +61,7 @@ def examine_node(configuration: Configuration, launch: Launch, environment: Envi
         version=__version__,
         address=address,
         gpus=tuple(gpu.id for gpu in gpus),
+        cpus=len(os.sched_getaffinity(0)),
         ports_up=ports,
         obstacle=problems[0].finding.summary if problems else _other_users(gpus, sample),
         is_faulty=any(each.verdict == "machine" for each in problems),

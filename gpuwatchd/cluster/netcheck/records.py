@@ -21,6 +21,7 @@ class Arrival(Struct, frozen=True, kw_only=True):
     address: str | None = None
     # The ids of the job's GPUs.
     gpus: tuple[str, ...] = ()
+    cpus: int = 0
     ports_up: int = 0
     # Why it cannot take part, and whether that is a fault of its own.
     obstacle: str | None = None

@@ -45,6 +45,12 @@ def build_report(launch: Launch, arrivals: Mapping[int, Arrival], pairs: Sequenc
         )
         if launch.size > 2:
             nodes[1:] = (replace(node, verdict="undetermined") for node in nodes[1:])
+    if len(ranks) > 1 and all(_never_started(rank, standings) for rank in ranks):
+        notes.insert(
+            0, "Every node failed to start, so the fault is more likely the environment's than theirs."
+        )
+        for rank in ranks:
+            nodes[rank] = replace(nodes[rank], verdict="undetermined")
     return Report(
         verdict=min((node.verdict for node in nodes), key=_WORST_FIRST.index),
         rounds=max((pair.round for pair in pairs), default=0),
@@ -53,6 +59,10 @@ def build_report(launch: Launch, arrivals: Mapping[int, Arrival], pairs: Sequenc
         nodes=tuple(nodes),
         pairs=tuple(standings.pairs),
     )
+
+
+def _never_started(rank: int, standings: Standings) -> bool:
+    return any(pair.side_of(rank).outcome == "not_started" for pair in standings.pairs_of(rank))
 
 
 def _uses_gpus(arrivals: Mapping[int, Arrival]) -> bool:
@@ -100,10 +110,10 @@ def _reason(rank: int, pairs: Sequence[Pair], arrivals: Mapping[int, Arrival], s
             f"{arrivals[partner].host} (rank {partner})"
         )
     told = "; ".join(f"{what} with {' and '.join(names)}" for what, names in partners.items())
-    if standings.has_passed(rank):
-        return f"{told}, but both pass with others: the fault comes and goes, or lies between them"
     if standings.median and all(pair.outcome == "slow" for pair in pairs):
         return f"{told}, at {standings.best[rank] / standings.median:.0%} of the median pair"
+    if all(each in standings.best for pair in pairs for each in pair.ranks):
+        return f"{told}, but both pass with others: the fault comes and goes, or lies between them"
     return told
 
 
@@ -115,6 +125,10 @@ def _fallback_to_tcp(rank: int, arrival: Arrival, standings: Standings) -> Findi
     return finding("network_fabric", summary=summary, evidence=["transport: Socket"], advice=_TCP_ADVICE)
 
 
+def _both_passed(pair: Pair, standings: Standings) -> bool:
+    return all(standings.verdict(rank)[0] == "passed" for rank in pair.ranks)
+
+
 def _notes(arrivals: Sequence[Arrival], standings: Standings) -> Iterator[str]:
     if len(arrivals) == 2 and standings.best:
         yield "Two nodes make one pair, so its speed was compared with nothing."
@@ -122,9 +136,13 @@ def _notes(arrivals: Sequence[Arrival], standings: Standings) -> Iterator[str]:
         yield "Two nodes cannot settle which of them spoils their pair. Run it again with a third."
     elif standings.pairs and not standings.best:
         yield "No pair passed, so look at what the nodes share: the environment, its variables or a switch."
+    if slow := [pair for pair in standings.pairs if pair.outcome == "slow" and _both_passed(pair, standings)]:
+        yield f"Slow pairs of nodes that are fast with others: {len(slow)}. Look at the links between switches."
     if arrivals and not arrivals[0].gpus:
         yield "The job has no GPU, so gloo was used over TCP. That tests neither NCCL nor InfiniBand."
     if len({len(each.gpus) for each in arrivals}) > 1:
         yield "The job has more GPUs on some nodes than on others, which may make those with fewer look slow."
+    if any(0 < each.cpus < len(each.gpus) for each in arrivals):
+        yield "The job has fewer CPUs than GPUs on a node, which slows it. Try `srun --exclusive`."
     if len({each.version for each in arrivals}) > 1:
         yield "The nodes run different releases of gpuwatchd."

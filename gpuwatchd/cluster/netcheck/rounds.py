@@ -119,8 +119,8 @@ def _await_sides(me: Participant, store: Store, number: int, plan: Plan, deadlin
         now = time.monotonic()
         for rank, side in store.get(f"side {number}", awaited, Side).items():
             sides[rank], partner = side, partners[rank]
-            # The partner of one that failed at once may still be starting.
-            grace = _REPORT_SECONDS + me.wait * (side.outcome == "not_started")
+            # The partner of one that failed may still be starting.
+            grace = _REPORT_SECONDS + me.wait * (side.outcome != "passed")
             deadlines[partner] = min(deadlines[partner], now + grace)
         if all(rank in sides or now > deadlines[rank] for rank in awaited):
             break

@@ -93,7 +93,7 @@ class Participant:
     ) -> tuple[SideOutcome, str, Worker]:
         """Wait for the end. Return what it was, and the worker that shows it best."""
         began = asked = time.monotonic()
-        met, is_alone = None, False
+        met, partner_gave_up = None, False
         while True:
             for worker in workers:
                 worker.listen(_POLL_SECONDS / len(workers))
@@ -106,14 +106,19 @@ class Participant:
                 met = now
             starting = [each for each in workers if "ready" not in each.said]
             if starting and now - began > self.wait:
-                return "not_started", f"a process did not start within {self.wait}", starting[0]
+                # Not yet a fault of its own, since a slow file server does this too. It is tried again.
+                return "hung", f"a process did not start within {self.wait}", starting[0]
             if met is not None and now - met > self.timeout:
                 return "hung", f"the all-reduces did not finish within {self.timeout}", unfinished[0]
-            if now - asked > _PARTNER_POLL_SECONDS:
-                # One poll after the partner's word, so that what it did to this side has been seen too.
-                if is_alone or (met is None and now - began > 2 * self.wait):
+            if met is None and now - began > 2 * self.wait:
+                return "gave_up", "", unfinished[0]
+            # One that is still starting goes on, to show whether it can.
+            if not starting and now - asked > _PARTNER_POLL_SECONDS:
+                # Acted on a poll late, so that what the partner's end did to this side has been seen too.
+                if partner_gave_up:
                     return "gave_up", "", unfinished[0]
-                asked, is_alone = now, not starting and gave_up()
+                partner_gave_up = gave_up()
+                asked = now
 
     def _side(self, workers: Sequence[Worker], outcome: SideOutcome, detail: str, culprit: Worker) -> Side:
         is_gpu, results = (
@@ -148,7 +153,7 @@ class Participant:
             outcome = "error" if "ready" in culprit.said else "not_started"
             return Side(outcome=outcome, detail=printable(detail, 300), transports=transports, finding=found)
         root = self.classifier.classify(culprit.output, source="probe").root
-        hang = finding("collective_error", summary="An all-reduce between two nodes hung", evidence=[detail])
+        hang = finding("collective_error", summary="A test between two nodes hung", evidence=[detail])
         told = plain(root) if root else hang if outcome == "hung" else None
         return Side(outcome=outcome, detail=detail, transports=transports, finding=told)
 

@@ -16,30 +16,33 @@ def check_health(
     configuration: Configuration, status: HostStatus, controller: Controller, *, resume: bool, dry_run: bool
 ) -> Decision:
     policy = configuration.settings.policy
-    has_faults = bool(drain_faults(status.findings, policy))
+    faults = drain_faults(status.findings, policy)
     # Every node runs this at the same moment, so do not query the controller when no action can follow.
-    if not has_faults and (status.health == "unknown" or not resume):
+    if not faults and (status.health == "unknown" or not resume):
         return Decision("none", f"the verdict is {status.health}")
     node = controller.show()
     decision = decide(status, node, policy)
     slurm, is_out = _Slurm(controller, decision.reason), is_drained_by_us(node)
+    is_new_drain = decision.action == "drain" and not is_out
+    if dry_run:
+        return _unless_refused(decision, brake(slurm.nodes(), slurm.node, policy) if is_new_drain else None)
     refusal = None
-    if decision.action == "drain" and not is_out:
-        refusal = brake(slurm.nodes(), slurm.node, policy) if dry_run else take_out(slurm, policy)
-    elif dry_run:
-        pass
+    if is_new_drain:
+        refusal = take_out(slurm, policy)
     elif decision.action == "drain":
         controller.drain(decision.reason)
     elif decision.action == "resume":
         controller.undrain()
-    elif has_faults and is_out:
-        refusal = reconsider(slurm, policy, node.reason_time)
-    if refusal:
-        decision = Decision("none", refusal, withheld=True)
-    if not dry_run and (refusal or status.drain_withheld):
+    elif faults and is_out:
+        refusal = reconsider(slurm, policy, faults)
+    if refusal or status.drain_withheld:
         with contextlib.closing(open_store(configuration)) as store:
             note_brake(store, refusal)
-    return decision
+    return _unless_refused(decision, refusal)
+
+
+def _unless_refused(decision: Decision, refusal: str | None) -> Decision:
+    return Decision("none", refusal, withheld=True) if refusal else decision
 
 
 class _Slurm:

@@ -14,6 +14,7 @@ class PortHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
     up: bool = True
     # Remembered, because the default route goes down with its port.
     management: bool = False
+    rate: float = 0.0
     best_rate: float = 0.0
     # An operator has accepted `best_rate`, whatever its neighbours have.
     accepted: bool = False
@@ -41,5 +42,5 @@ class FabricHistory(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """This history, with one port's present state and rate as its normal ones."""
         ports = dict(self.ports)
         if (port := ports.pop(key, None)) and port.up:
-            ports[key] = PortHistory(name=port.name, accepted=True)
+            ports[key] = PortHistory(name=port.name, best_rate=port.rate, accepted=True)
         return replace(self, ports=ports)

@@ -115,6 +115,7 @@ def _advance(port: FabricPort, before: PortHistory, now: float, window: Duration
     return PortHistory(
         name=port.name,
         up=port.up,
+        rate=port.rate_bytes_per_second or 0.0,
         best_rate=max(before.best_rate, port.rate_bytes_per_second or 0.0),
         accepted=before.accepted,
         counters=dict(sorted(counters.items())),

@@ -16,7 +16,7 @@ from gpuwatchd.diagnosis.logs.kernel_records import drivers_words
 from gpuwatchd.diagnosis.logs.matcher import Matcher
 from gpuwatchd.diagnosis.logs.results import Diagnosis, KernelFinding, LogFinding
 from gpuwatchd.diagnosis.logs.roots import diagnose
-from gpuwatchd.diagnosis.logs.rules import BUILT_IN, WEIGHTS, Origin, read_rules
+from gpuwatchd.diagnosis.logs.rules import BUILT_IN, WEIGHTS, Origin, Rule, read_rules
 from gpuwatchd.diagnosis.logs.scanner import Scanner
 from gpuwatchd.diagnosis.logs.validation import checked_rules
 from gpuwatchd.diagnosis.logs.wording import describe
@@ -42,9 +42,11 @@ class Classifier:
     def __init__(self, site_rules: Path | None = None) -> None:
         # Only site rules are validated here. Tests validate the built-in ones, so a start need not compile
         # them all.
-        rules = {rule.id: rule for rule in checked_rules(site_rules)} if site_rules else {}
+        own = checked_rules(site_rules) if site_rules else ()
+        # A rule on trial does not replace the built-in one of its id.
+        rules = {(rule.id, rule.record_only): rule for rule in own}
         for _, rule in read_rules(BUILT_IN):
-            rules.setdefault(rule.id, rule)
+            rules.setdefault((rule.id, False), rule)
         self._rules = tuple(rules.values())
         self._trial_states = {rule.record_only for rule in self._rules}
         self._matchers: dict[tuple[TextSource, bool], Matcher] = {}
@@ -113,12 +115,12 @@ class Classifier:
     def _matcher(self, source: TextSource, *, record_only: bool = False) -> Matcher:
         with self._lock:
             if (source, record_only) not in self._matchers:
-                # A job's log never changes a verdict, so every rule may speak there.
-                rules = [
-                    rule
-                    for rule in self._rules
-                    if rule.origin in _ORIGINS[source]
-                    and (source == "job" or rule.record_only == record_only)
-                ]
-                self._matchers[source, record_only] = Matcher(rules)
+                rules: dict[str, Rule] = {}
+                for rule in self._rules:
+                    # A job's log never changes a verdict, so every rule may speak there.
+                    if rule.origin in _ORIGINS[source] and (
+                        source == "job" or rule.record_only == record_only
+                    ):
+                        rules.setdefault(rule.id, rule)
+                self._matchers[source, record_only] = Matcher(list(rules.values()))
             return self._matchers[source, record_only]

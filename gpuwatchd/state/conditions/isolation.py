@@ -21,7 +21,8 @@ def on_conclusion(step: Step, conclusion: Isolated) -> None:
             follow_faults(step, conclusion.settings)
             return
         blame, sentence = "undetermined", f"{sentence} But this GPU passed in {untried}, which was not tried."
-    changed = replace(condition, isolation=sentence)
+    pinned = condition.pinned if blame == "undetermined" else blame == "hardware"
+    changed = replace(condition, isolation=sentence, pinned=pinned)
     if condition.severity == "critical":
         # A critical condition may have drained the machine, and only an operator may undo that.
         doubted = blame not in ("undetermined", condition.blame)
@@ -65,5 +66,5 @@ def _make_silent_corruption(step: Step, condition: Condition, sentence: str) -> 
     )
     step.clear(condition, "it follows this GPU, and is now silent_corruption")
     details = {"cases": condition.cases, "stack": condition.stack, "suspends": condition.suspends}
-    step.raise_condition(found, "probe", cleared_by=("operator",), isolation=sentence, **details)
+    step.raise_condition(found, "probe", cleared_by=("operator",), isolation=sentence, pinned=True, **details)
     step.note("isolated", found, "probe", reason=sentence)

@@ -140,7 +140,8 @@ def _raise(step: Step, found: ProbeFinding, run: ProbeRun, stack: str) -> str:
         cases, suspends, cleared_by = (*current.cases, *cases), True, current.cleared_by
         finding = max(finding, current, key=lambda each: SEVERITIES.index(each.severity))
     details = {"cases": tuple(dict.fromkeys(cases)), "stack": stack, "suspends": suspends}
-    is_new = step.raise_condition(finding, "probe", cleared_by=cleared_by, **details)
+    pinned = finding.blame == "hardware" and (found.pinned or bool(current and current.pinned))
+    is_new = step.raise_condition(finding, "probe", cleared_by=cleared_by, pinned=pinned, **details)
     failures = [result for result in found.results if result.failed and not result.known_flaw]
     if failures:
         step.count_failure(finding, "probe")

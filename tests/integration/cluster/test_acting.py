@@ -75,9 +75,10 @@ def test_a_record_only_rule_goes_into_the_history_and_does_nothing_else(lab, scr
     assert causes(daemon.until_health("failed")) == {"gpu_lost"}
 
 
-def test_a_record_only_rule_hides_nothing_from_the_others(lab, scripted):
+@pytest.mark.parametrize("name", ["site-fan", "xid"])
+def test_a_record_only_rule_hides_nothing_from_the_others(lab, scripted, name):
     gpu = lab.add_nvidia()
-    write_rule(lab, record_only=True, patterns=["NVRM: "])
+    write_rule(lab, record_only=True, id=name, patterns=["NVRM: "])
     assert lab.check("--no-probes")["exit"] == 0
     lab.log_xid(gpu, 79)
     assert lab.check("--no-probes")["health"] == "failed"

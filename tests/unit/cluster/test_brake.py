@@ -8,10 +8,12 @@ from functools import partial
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from gpuwatchd.cluster import brake as module
 from gpuwatchd.cluster.brake import GpuNode, brake, most_drained, reconsider, take_out
 from gpuwatchd.config.settings import PolicySettings
+from tests.support.statuses import A, found
 
 POLICY = PolicySettings()
 
@@ -107,13 +109,14 @@ def test_in_lockstep_all_go_out_for_a_moment_and_the_first_stay(no_waiting):
     assert (cluster.most_out, sorted(cluster.out)) == (16, ["n00", "n01", "n02", "n03"])
 
 
-@pytest.mark.parametrize(("age", "back"), [(60, ["n2", "n3"]), (3600, [])])
-def test_a_recent_overshoot_is_undone_by_the_latest_and_an_old_one_stays(age, back):
-    nodes = [GpuNode(f"n{n}", frozenset(), int(time.time()) - age + n) for n in range(4)]
+@pytest.mark.parametrize(("ages", "back"), [([60], ["n2", "n3"]), ([3600], []), ([86400, 5], [])])
+def test_an_overshoot_is_undone_by_the_latest_unless_a_fault_is_old(ages, back):
+    nodes = [GpuNode(f"n{n}", frozenset(), int(time.time()) - 4 + n) for n in range(4)]
+    faults = [replace(found("gpu_lost", A), since=time.time() - age) for age in ages]
     put_back = []
-    for name, _, since in nodes:
+    for name, _, _ in nodes:
         scheduler = types.SimpleNamespace(
             node=name, nodes=lambda: nodes, put_back=partial(put_back.append, name)
         )
-        assert (reconsider(scheduler, POLICY, since) is not None) == (name in back)
+        assert (reconsider(scheduler, POLICY, faults) is not None) == (name in back)
     assert put_back == back

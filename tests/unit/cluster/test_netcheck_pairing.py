@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from gpuwatchd.cluster.netcheck.records import Side
-from tests.support.netcheck_simulation import FAULTS, named, simulate
+from tests.support.netcheck_simulation import FAULTS, faulty_sides, named, simulate
 
 
 def deserved(faults):
@@ -21,7 +21,7 @@ def test_up_to_a_tenth_of_a_thousand_nodes_are_found_in_a_few_rounds(size, bad, 
     faults = {rank: random.choice(list(FAULTS)) for rank in random.sample(range(size), bad)}
     report = simulate(size, faults, random)
     assert named(report) == deserved(faults)
-    assert report.rounds <= (4 if bad else 1 + size % 2)
+    assert report.rounds <= (4 if bad else 2 + size % 2)
 
 
 @pytest.mark.parametrize("kind", FAULTS)
@@ -103,3 +103,41 @@ def test_when_rank_0_hears_no_one_it_blames_no_one(kind):
     report = simulate(5, dict.fromkeys(range(1, 5), kind), Random(0))
     assert set(named(report).values()) == {"undetermined"}
     assert "may be the one that is cut off" in report.notes[0]
+
+
+@pytest.mark.parametrize("other_fault", ["half speed", "cannot start"])
+def test_a_wrong_sum_is_not_excused_by_a_partner_with_another_fault(other_fault):
+    def sides(ranks, faults, random):
+        return (
+            dict.fromkeys(ranks, Side(outcome="wrong_sum"))
+            if ranks == (0, 1)
+            else faulty_sides(ranks, faults, random)
+        )
+
+    report = simulate(8, {0: other_fault}, Random(0), sides)
+    assert named(report) == {0: FAULTS[other_fault], 1: "undetermined"}
+    assert "wrong sums with n0" in report.nodes[1].reason
+
+
+@pytest.mark.parametrize(
+    ("across", "verdicts", "words"),
+    [
+        (Side(outcome="hung"), {"undetermined"}, "lies between them"),
+        (Side(outcome="passed", bytes_per_second=1e8), set(), "between switches"),
+    ],
+)
+def test_a_bad_link_between_the_two_halves_of_a_job_shows(across, verdicts, words):
+    def sides(ranks, faults, random):
+        return dict.fromkeys(
+            ranks, across if ranks[0] < 8 <= ranks[1] else Side(outcome="passed", bytes_per_second=1e9)
+        )
+
+    report = simulate(16, {}, Random(0), sides)
+    assert set(named(report).values()) == verdicts
+    assert words in " ".join((report.nodes[0].reason, *report.notes))
+
+
+def test_when_no_node_can_start_none_is_blamed():
+    report = simulate(4, dict.fromkeys(range(4), "cannot start"), Random(0))
+    assert set(named(report).values()) == {"undetermined"}
+    assert "environment" in report.notes[0]

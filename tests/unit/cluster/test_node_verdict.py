@@ -6,7 +6,7 @@ from gpuwatchd.cluster.node_verdict import node_verdict
 from gpuwatchd.config.settings import PolicySettings
 from tests.support.statuses import A, B, found, gpu, status
 
-PINNED = found("hsa_exception", A, "warning", source="probe")
+PINNED = found("hsa_exception", A, "warning", source="probe", pinned=True)
 BROKEN = found("library_missing", None, "warning", "stack", "stack")
 UNVERIFIED = (gpu(A), gpu(B, missing_evidence="not probed yet"))
 

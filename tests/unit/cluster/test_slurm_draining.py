@@ -136,14 +136,11 @@ def test_it_acts_on_one_node_or_none(name):
         Controller("scontrol", name)
 
 
-@pytest.mark.parametrize(
-    ("cause", "source"), [("hsa_exception", "probe"), ("gpu_hang", "probe"), ("performance_drop", "burn")]
-)
-def test_a_warning_that_was_pinned_on_the_card_drains_only_under_the_hardware_policy(cause, source):
-    verdict = status("degraded", found(cause, A, "warning", source=source))
+def test_a_warning_that_was_pinned_on_the_card_drains_only_under_the_hardware_policy():
+    verdict = status("degraded", found("hsa_exception", A, "warning", source="probe", pinned=True))
     assert decide(verdict, node("IDLE", "")).action == "none"
     reason = decide(verdict, node("IDLE", ""), "hardware").reason
-    assert reason == f"gpuwatchd: {cause} on {A}"
+    assert reason == f"gpuwatchd: hsa_exception on {A}"
     assert "already drained" in decide(verdict, node(reason=reason), "hardware").reason
     assert decide(status("healthy"), node(reason=reason), "hardware").action == "resume"
 
@@ -153,11 +150,11 @@ def test_a_warning_that_was_pinned_on_the_card_drains_only_under_the_hardware_po
     [
         found("hsa_exception", A, "warning", "stack", "probe"),
         found("hsa_exception", A, "warning", "undetermined", "probe"),
-        found("hsa_exception", A, "notice", source="probe"),
+        found("hsa_exception", A, "notice", source="probe", pinned=True),
         found("gpu_hang", A, "warning", "driver", "probe"),
         found("thermal_power", A, "warning", source="telemetry"),
-        found("thermal_power", A, "warning", source="burn"),
-        found("interconnect_error", A, "warning", source="probe"),
+        found("performance_drop", A, "warning", source="burn"),
+        found("ecc_uncorrectable", A, "warning", source="probe"),
         found("ecc_correctable", A, "warning", source="kernel"),
         found("network_fabric", None, "warning", "host", "telemetry"),
         found("selftest", A, "warning", source="selftest"),

@@ -199,3 +199,11 @@ def test_fewer_ports_than_expected_warn_on_the_first_sample(host):
     Adapter(host.root, "mlx5_2")
     Adapter(host.root, "mlx5_3")
     assert host.sample() == []
+
+
+def test_clearing_errors_does_not_accept_a_rate_that_comes_later(host, port):
+    port.count("symbol_error", 500)
+    assert host.sample()
+    host.clear("network_fabric")
+    port.up(100)
+    assert host.summaries() == ["Port mlx5_0:1 runs at only 100 Gb/s"]
