@@ -61,15 +61,14 @@ class NodeUpdates:
 
     def sign_off(self) -> None:
         """As the daemon stops, withdraw a clean bill of health, which nothing would keep true."""
+        if not self._has_updated:
+            return
 
         def withdraw() -> None:
             with self._updating, contextlib.suppress(ApiError):
                 keep_condition(self._api, NodeVerdict("unknown", "Stopped", "gpuwatchd is not running"))
 
-        if (
-            self._has_updated
-            and node_verdict(self._publisher.served_status(), self._settings.policy).state == "ok"
-        ):
+        if node_verdict(self._publisher.served_status(), self._settings.policy).state == "ok":
             thread = threading.Thread(target=withdraw, name="kubernetes", daemon=True)
             thread.start()
             thread.join(_FAREWELL_SECONDS)
@@ -88,30 +87,30 @@ class NodeUpdates:
         # A passed round, or the end of a pause, may be what lets the taint go.
         progress = [gpu.last_passed for gpu in status.gpus], [hold.key for hold in status.holds]
         news = (verdict, progress if self._was_tainted else None)
-        if time.monotonic() < self._due and (news == self._tried or self._publisher.kubernetes_error):
+        if news == self._tried and time.monotonic() < self._due:
             return
-        failure = ""
-        self._repeats = self._repeats + 1 if news == self._tried else 0
-        self._tried = news
-        try:
-            self._update(status, verdict)
-            self._has_updated = True
-        except Exception as error:
-            failure = f"The node in Kubernetes is not up to date: {error}."
-            if not isinstance(error, ApiError) and failure != self._publisher.kubernetes_error:
-                logger.exception("updating the node failed, and will be tried again")
-        first = (
-            _RETRY_SECONDS
-            if failure
-            else _FAULT_SECONDS
-            if verdict.state == "problem"
-            else _HEARTBEAT_SECONDS
-        )
+        failure = self._try_update(status, verdict)
+        is_repeat = news == self._tried and bool(failure) == bool(self._publisher.kubernetes_error)
+        self._tried, self._repeats = news, self._repeats + 1 if is_repeat else 0
+        first = _FAULT_SECONDS if verdict.state == "problem" else _HEARTBEAT_SECONDS
         # One bad rule has every node asking at once, and the brake reads the whole list of nodes.
-        wait = backoff_seconds(first, doublings=self._repeats, longest=_HEARTBEAT_SECONDS)
+        wait = backoff_seconds(
+            _RETRY_SECONDS if failure else first, doublings=self._repeats, longest=_HEARTBEAT_SECONDS
+        )
         self._due = time.monotonic() + wait * random.uniform(0.75, 1)
         if not self._stop.is_set():
             self._publisher.kubernetes_error = failure
+
+    def _try_update(self, status: HostStatus, verdict: NodeVerdict) -> str:
+        """Return a note on why it failed, or nothing."""
+        try:
+            self._update(status, verdict)
+        except Exception as error:
+            if not isinstance(error, ApiError):
+                logger.exception("updating the node failed, and will be tried again")
+            return f"The node in Kubernetes is not up to date: {error}."
+        self._has_updated = True
+        return ""
 
     def _update(self, status: HostStatus, verdict: NodeVerdict) -> None:
         node = keep_condition(self._api, verdict)

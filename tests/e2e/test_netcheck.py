@@ -1,6 +1,7 @@
 """`netcheck` on five nodes in network namespaces, with real torch.distributed, torchrun and Slurm."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pynvml
 import pytest
@@ -97,6 +98,18 @@ def test_what_a_worker_prints_is_classified(job):
     assert [(each.returncode, each.stdout) for each in others] == [(2, "")] * 2
     assert first.stdout.startswith("FAILED: 3 nodes, 1 failed, 2 passed")
     assert "WARNING memlock_limit (n3)" in first.stdout
+
+
+def test_a_node_whose_cable_is_pulled_in_the_middle_is_named(job):
+    began = job.pythons["n3"].plant("all_reduce", "hang")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(job.by_hand, "--json", "--timeout=15s", "--wait=30s", nodes=3)
+        eventually(lambda: began() or running.done(), "n3's all-reduce")
+        job.network.unplug("n3")
+    first, _, third = running.result()
+    report = json.loads(first.stdout)
+    assert (verdicts(report), report["nodes"][2]["reason"]) == ({2: "failed"}, "it stopped answering")
+    assert "no longer answers" in third.stderr
 
 
 def test_two_nodes_cannot_settle_which_is_bad(job):

@@ -12,6 +12,8 @@ from gpuwatchd.model.findings import Finding
 
 _WORST_FIRST: tuple[NodeOutcome, ...] = ("failed", "slow", "undetermined", "passed")
 _WHAT_HAPPENED = {"slow": "slow", "hung": "hung", "error": "an error", "wrong_sum": "wrong sums"}
+_UNHEARD = "Rank 0 hears no other node, so it may be the one that is cut off, or MASTER_ADDR is wrong."
+_NONE_STARTED = "Every node failed to start, so the fault is more likely the environment's than theirs."
 _TCP_ADVICE = (
     "Check that the job sees /dev/infiniband and has libibverbs, that NCCL_IB_DISABLE is unset, and that "
     "NCCL_IB_HCA and NCCL_NET do not rule the adapters out. With `NCCL_DEBUG=INFO`, NCCL's `NET/IB` lines "
@@ -40,15 +42,11 @@ def build_report(launch: Launch, arrivals: Mapping[int, Arrival], pairs: Sequenc
     notes = list(_notes([arrivals[rank] for rank in ranks], standings))
     silent = {rank for pair in pairs for rank in pair.ranks if pair.side_of(rank).outcome == "silent"}
     if arrivals.keys() - silent == {0}:
-        notes.insert(
-            0, "Rank 0 hears no other node, so it may be the one that is cut off, or MASTER_ADDR is wrong."
-        )
+        notes.insert(0, _UNHEARD)
         if launch.size > 2:
             nodes[1:] = (replace(node, verdict="undetermined") for node in nodes[1:])
     if len(ranks) > 1 and all(_never_started(rank, standings) for rank in ranks):
-        notes.insert(
-            0, "Every node failed to start, so the fault is more likely the environment's than theirs."
-        )
+        notes.insert(0, _NONE_STARTED)
         for rank in ranks:
             nodes[rank] = replace(nodes[rank], verdict="undetermined")
     return Report(
@@ -137,7 +135,7 @@ def _notes(arrivals: Sequence[Arrival], standings: Standings) -> Iterator[str]:
     elif standings.pairs and not standings.best:
         yield "No pair passed, so look at what the nodes share: the environment, its variables or a switch."
     if slow := [pair for pair in standings.pairs if pair.outcome == "slow" and _both_passed(pair, standings)]:
-        yield f"Slow pairs of nodes that are fast with others: {len(slow)}. Look at the links between switches."
+        yield f"Slow pairs of otherwise fast nodes: {len(slow)}. Look at the links between switches."
     if arrivals and not arrivals[0].gpus:
         yield "The job has no GPU, so gloo was used over TCP. That tests neither NCCL nor InfiniBand."
     if len({len(each.gpus) for each in arrivals}) > 1:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from gpuwatchd.cluster.netcheck.launch import Launch
 from gpuwatchd.cluster.netcheck.local_node import LocalNode, interface_towards
 from gpuwatchd.cluster.netcheck.records import Arrival, Side, SideOutcome
@@ -121,10 +123,8 @@ class Participant:
                 asked = now
 
     def _side(self, workers: Sequence[Worker], outcome: SideOutcome, detail: str, culprit: Worker) -> Side:
-        is_gpu, results = (
-            bool(self.node.gpus),
-            [each.said["result"] for each in workers if "result" in each.said],
-        )
+        is_gpu = bool(self.node.gpus)
+        results = [each.said["result"] for each in workers if "result" in each.said]
         transports = read_transports("\n".join(each.output for each in workers)) if is_gpu else ("TCP",)
         places = [gpu.id for gpu in self.node.gpus] or ["the CPU"]
         wrong = [
@@ -140,22 +140,24 @@ class Participant:
             rate = min(each.bytes_per_second or 0.0 for each in results)
             return Side(outcome="passed", bytes_per_second=rate, transports=transports)
         if outcome == "error":
-            detail, failure = culprit.death(), culprit.said.get("failed")
-            cause = failure.cause if failure else None
-            found = diagnose_failure(
-                self.classifier,
-                "error" if failure else "crash",
-                detail,
-                culprit.output,
-                on_gpu=is_gpu,
-                cause=cause,
-            )
-            outcome = "error" if "ready" in culprit.said else "not_started"
-            return Side(outcome=outcome, detail=printable(detail, 300), transports=transports, finding=found)
+            return replace(self._after_death(culprit), transports=transports)
         root = self.classifier.classify(culprit.output, source="probe").root
         hang = finding("collective_error", summary="A test between two nodes hung", evidence=[detail])
         told = plain(root) if root else hang if outcome == "hung" else None
         return Side(outcome=outcome, detail=detail, transports=transports, finding=told)
+
+    def _after_death(self, worker: Worker) -> Side:
+        death, raised = worker.death(), worker.said.get("failed")
+        found = diagnose_failure(
+            self.classifier,
+            "error" if raised else "crash",
+            death,
+            worker.output,
+            on_gpu=bool(self.node.gpus),
+            cause=raised.cause if raised else None,
+        )
+        outcome: SideOutcome = "error" if "ready" in worker.said else "not_started"
+        return Side(outcome=outcome, detail=printable(death, 300), finding=found)
 
 
 def read_transports(output: str) -> tuple[str, ...]:
