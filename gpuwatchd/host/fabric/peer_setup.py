@@ -5,13 +5,14 @@ import re
 import struct
 from collections.abc import Sequence
 
-from gpuwatchd.host.attributes import list_folder, present, read_bytes, read_int, read_label, read_text
+from gpuwatchd.host.attributes import list_folder, present, read_int, read_label, read_text
 from gpuwatchd.host.fabric.memlock import read_memlock_limits
 from gpuwatchd.host.pci import ADDRESS, Bus
 from gpuwatchd.model.fabric import FabricPort, PciPlace, PeerSetup
 
-_EXTENDED_CAPABILITIES, _CONFIG_BYTES = 0x100, 0x1000
-_ACS_ID, _ACS_CONTROL = 0x0D, 6
+_EXTENDED_CAPABILITIES, _ACS_ID = 0x100, 0x0D
+# A header with the id and the next offset; then, for ACS, what it can do and what is turned on.
+_CAPABILITY = struct.Struct("<IHH")
 # P2P Request Redirect and P2P Completion Redirect. Source Validation alone sends nothing the long way.
 _ACS_REDIRECTS = 0x04 | 0x08
 _NVSWITCH = (0x10DE, 0x068000)
@@ -33,16 +34,15 @@ def read_peer_setup(sysroot: str, bus: Bus, ports: Sequence[FabricPort]) -> Peer
         for name in list_folder(devices)
     )
     pids = _first_pids(sysroot) if switches or ports else {}
+    # Under hidepid, root's processes are all missing.
+    sees_services = "1" in pids.values()
     return PeerSetup(
         needs_isolation=_needs_isolation(sysroot),
         places=places,
         redirects=present({bridge: _redirects(f"{devices}/{bridge}/config") for bridge in bridges}),
         memlock=read_memlock_limits(sysroot, pids) if ports else (),
         nvswitches=switches,
-        # Under hidepid, root's processes are all missing.
-        fabric_manager_runs=_FABRIC_MANAGER in pids
-        if _FABRIC_MANAGER in pids or "1" in pids.values()
-        else None,
+        fabric_manager_runs=_FABRIC_MANAGER in pids if sees_services else None,
     )
 
 
@@ -56,20 +56,19 @@ def _place(path: str) -> PciPlace:
 
 
 def _redirects(path: str) -> bool | None:
-    try:
-        config = read_bytes(path)
-    except OSError:
-        return None
-    # Anyone but root gets only the first 64 bytes.
-    if len(config) <= _EXTENDED_CAPABILITIES:
-        return None
+    """Follows the list of capabilities, since some devices fail when all their registers are read."""
     offset, seen = _EXTENDED_CAPABILITIES, set()
-    while _EXTENDED_CAPABILITIES <= offset <= len(config) - 8 and offset not in seen:
-        seen.add(offset)
-        header, control = struct.unpack_from(f"<I{_ACS_CONTROL - 4}xH", config, offset)
-        if header & 0xFFFF == _ACS_ID:
-            return bool(control & _ACS_REDIRECTS)
-        offset = header >> 20 & _CONFIG_BYTES - 4
+    try:
+        with open(path, "rb", buffering=0) as config:
+            while offset >= _EXTENDED_CAPABILITIES and offset not in seen:
+                seen.add(offset)
+                header, _, control = _CAPABILITY.unpack(os.pread(config.fileno(), _CAPABILITY.size, offset))
+                if header & 0xFFFF == _ACS_ID:
+                    return bool(control & _ACS_REDIRECTS)
+                offset = header >> 20 & 0xFFC
+    # Anyone but root gets only the first 64 bytes.
+    except (OSError, struct.error):
+        return None
     return False
 
 

@@ -10,7 +10,7 @@ from gpuwatchd.state.storage.summary_socket import fetch_summary
 
 
 def without_ages(done):
-    return done.returncode, re.sub(r"\d+s ago", "", done.stdout).split()
+    return done.returncode, re.sub(r"\d+[sm] ago|for \d+[sm]\b", "", done.stdout).split()
 
 
 def test_clients_tell_the_same_with_and_without_the_summary_socket(rig):
