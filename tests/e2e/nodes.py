@@ -50,8 +50,8 @@ class Network:
         # With no name server to reach, names that are not in /etc/hosts would take long to fail.
         hosts = "127.0.0.1 localhost\n" + "".join(f"{self.address(n)} {n}\n" for n in (SWITCH, *self.names))
         script = (
-            'hostname "$1" && file=$(mktemp) && printf %s "$2" >"$file" && mount --bind "$file" /etc/hosts '
-            '&& rm "$file" && exec sleep infinity'
+            'hostname "$1" && file=$(mktemp) && printf %s "$2" >"$file" && chmod 644 "$file" '
+            '&& mount --bind "$file" /etc/hosts && rm "$file" && exec sleep infinity'
         )
         holder = subprocess.Popen(
             ["unshare", "--net", "--uts", "--mount", "sh", "-c", script, "sh", name, hosts]
