@@ -60,7 +60,7 @@ class NodeUpdates:
             threading.Thread(target=self._run, name="kubernetes", daemon=True).start()
 
     def sign_off(self) -> None:
-        """As the daemon stops, withdraw a clean bill of health, which nothing would keep true."""
+        """As the daemon stops, turn a condition of False into Unknown, since nothing will renew it."""
         if not self._has_updated:
             return
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable
 
 from gpuwatchd.config.settings import PolicySettings
+from gpuwatchd.host.pci import ADDRESS
 from gpuwatchd.model.records import Condition
 from gpuwatchd.model.status import GpuStatus, HostStatus
 
 _HOST = "host"
-_ADDRESS = r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]"
-_PLACE = rf"(?:{_ADDRESS}|{_HOST})"
+_PLACE = rf"(?:{ADDRESS.pattern}|{_HOST})"
 _FAULT = rf"[a-z0-9_]+ on {_PLACE}(?:,{_PLACE})*"
 # Matches only what `describe_faults` writes: no text from a log or a device, and no note added by hand.
 FAULTS = re.compile(rf"{_FAULT}(?:; {_FAULT})*")
@@ -33,7 +33,7 @@ def describe_faults(faults: Iterable[Condition], status: HostStatus) -> str:
     for found in faults:
         card = cards.get(found.gpu or "", found.gpu or "")
         cause = re.sub("[^a-z0-9_]", "_", found.cause)[:60]
-        places.setdefault(cause, set()).add(card if re.fullmatch(_ADDRESS, card) else _HOST)
+        places.setdefault(cause, set()).add(card if ADDRESS.fullmatch(card) else _HOST)
     return "; ".join(f"{cause} on {','.join(sorted(places[cause]))}" for cause in sorted(places))
 
 

@@ -24,11 +24,11 @@ def diagnose_failure(
 ) -> Finding:
     """`text` is what the worker printed and raised; `on_gpu` is whether it had got as far as using a GPU."""
     found = _diagnose(classifier, outcome, message, text, on_gpu, cause)
-    on_trial = (
+    recorded = (
         f"the record-only rule {each.rule} would call this {each.cause}"
-        for each in classifier.trial_matches(f"{text}\n{message}")
+        for each in classifier.record_only_matches(f"{text}\n{message}")
     )
-    return replace(found, evidence=(*found.evidence, *on_trial))
+    return replace(found, evidence=(*found.evidence, *recorded))
 
 
 def _diagnose(

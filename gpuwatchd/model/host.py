@@ -42,6 +42,11 @@ class HostSample(Struct, frozen=True, kw_only=True):
     peer_setup: PeerSetup | None = None
 
     @property
+    def working_ports(self) -> list[FabricPort]:
+        """The ports that are up and carry jobs' traffic."""
+        return [port for port in self.fabric_ports or () if port.carries_jobs]
+
+    @property
     def physical_ports(self) -> tuple[FabricPort, ...]:
-        """Virtual functions come and go with pods, by the hundred, and only mirror their adapter's link."""
+        """The ports without virtual functions, which come and go with pods and only mirror their adapter."""
         return tuple(port for port in self.fabric_ports or () if port.role != "virtual")

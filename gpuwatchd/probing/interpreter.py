@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pwd
+from collections.abc import Mapping
 
 from gpuwatchd.host.vendors import variable_prefixes
 from gpuwatchd.model.environment import Environment
@@ -47,3 +48,9 @@ def process_variables(environment: Environment) -> dict[str, str]:
         }
         variables.update(HOME=pwd.getpwnam(user).pw_dir, USER=user, LOGNAME=user)
     return variables | environment.variables
+
+
+def worker_variables(environment: Environment, changes: Mapping[str, str | None]) -> dict[str, str]:
+    """The variables that a worker is started with. None in `changes` removes one."""
+    changed = {**process_variables(environment), **changes}
+    return {name: value for name, value in changed.items() if value is not None}

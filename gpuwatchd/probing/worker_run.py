@@ -19,7 +19,7 @@ from gpuwatchd.probing import messages
 from gpuwatchd.probing.environment_files import SHORT_TIMEOUT, EnvironmentFiles, FilesError, Interrupted
 from gpuwatchd.probing.images import remove_container, start_command
 from gpuwatchd.probing.installation import CHANGED, MISSING
-from gpuwatchd.probing.interpreter import process_variables, switch_to
+from gpuwatchd.probing.interpreter import switch_to, worker_variables
 from gpuwatchd.probing.payload import BOOTSTRAP, payload
 from gpuwatchd.probing.pinning import target, vendor_descriptions, visibility_variables
 from gpuwatchd.process.child import Child
@@ -116,11 +116,7 @@ def run_worker(
             if obstacle and not cases:
                 return replace(obstacle, installation=installation)
             # Also set outside, for an interpreter that imports torch as it starts.
-            outer = {
-                name: value
-                for name, value in (process_variables(environment) | variables).items()
-                if value is not None
-            }
+            outer = worker_variables(environment, variables)
             child = Child(
                 [*start_command(environment, tag), "-c", BOOTSTRAP, tag],
                 env=outer,

@@ -68,7 +68,7 @@ def environment_stack(environment: Environment, software: Software | None) -> St
 
 
 def fabric_stack(ports: Sequence[FabricPort]) -> Stack:
-    """Each adapter's firmware and each port's link. No baseline follows them, as no probe uses a port."""
+    """Each adapter's firmware and each port's link. A change of them starts no new baseline."""
     firmware = {f"fabric.{port.device}.firmware": port.firmware for port in ports}
     return _present(firmware | {f"fabric.{port.name}": port.link for port in ports})
 

@@ -45,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     for field in CARD_FIELDS:
         if values := sorted({value for card in cards if (value := reading_of(card, field))}):
             section[field] = values if len(values) > 1 else values[0]
-    if ports := sum(port.carries_jobs for port in sample.fabric_ports or ()):
+    if ports := len(sample.working_ports):
         section["fabric_ports"] = ports
     if arguments.json:
         print_json(expect=section)

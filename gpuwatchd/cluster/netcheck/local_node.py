@@ -54,7 +54,7 @@ def examine_node(configuration: Configuration, launch: Launch, environment: Envi
     problems = [outcome.problem for gpu in gpus if (outcome := machine.outcome_of(gpu)) and outcome.problem]
     # A job that was given no GPU is tested with gloo. One whose GPUs are gone must not pass that way.
     problems += [each for each in machine.obstacles(vendors) if each.verdict != "setup"]
-    ports = sum(port.carries_jobs for port in sample.fabric_ports or ())
+    ports = len(sample.working_ports)
     limit = process_limit("", "this job", "self") if gpus and ports else None
     arrival = Arrival(
         host=launch.host,

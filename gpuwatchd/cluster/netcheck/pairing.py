@@ -92,11 +92,11 @@ class Standings:
         return [pair for pair in self._pairs_of[rank] if pair.outcome not in (*_RIGHT_SUMS, *_OWN_FAULTS)]
 
     def _explains(self, rank: int, pair: Pair) -> bool:
-        """Whether what is known of this node accounts for the pair's failure. Dying corrupts no sum."""
+        """Whether this node's known fault explains the pair's failure. A dead node makes no wrong sum."""
         return rank in self._faulty or (rank in self._broken and pair.outcome != "wrong_sum")
 
     def _is_suspect(self, rank: int) -> bool:
-        """Whether it has yet to give right sums, or lags too seldom to rule out slow partners and traffic."""
+        """Whether it needs another test: it has given no right sums yet, or looks slow on too few pairs."""
         if rank not in self.best:
             return True
         measured = [pair for pair in self._pairs_of[rank] if pair.outcome in _RIGHT_SUMS]

@@ -84,14 +84,16 @@ def join_sides(
 
 def _take_part(me: Participant, store: Store, number: int, plan: Plan) -> None:
     rank, topic = me.launch.rank, f"side {number}"
-    for pair in (pair for pair in plan.pairs if rank in pair):
-        partner = sum(pair) - rank
+    pair = next((pair for pair in plan.pairs if rank in pair), None)
+    if pair is None:
+        return
+    partner = pair[1] if pair[0] == rank else pair[0]
 
-        def gave_up(partner: int = partner) -> bool:
-            return any(side.outcome != "passed" for side in store.get(topic, [partner], Side).values())
+    def gave_up() -> bool:
+        return any(side.outcome != "passed" for side in store.get(topic, [partner], Side).values())
 
-        arrival = store.get("arrival", [partner], Arrival)[partner]
-        store.put(topic, rank, me.run_side(f"{number}-{pair[0]}", partner, arrival, plan.size_bytes, gave_up))
+    arrival = store.get("arrival", [partner], Arrival)[partner]
+    store.put(topic, rank, me.run_side(f"{number}-{pair[0]}", partner, arrival, plan.size_bytes, gave_up))
 
 
 def _longest_round(me: Participant) -> float:

@@ -66,7 +66,7 @@ class Store:
         self._ask({f"{topic}/{rank}": msgspec.json.encode(value).decode()}, [])
 
     def get(self, topic: str, ranks: Iterable[int], kind: type[T]) -> dict[int, T]:
-        """What those of `ranks` have put that have done so."""
+        """The values by rank, without those of `ranks` that have put none yet."""
         keys = {f"{topic}/{rank}": rank for rank in ranks}
         try:
             values = self._ask({}, list(keys)).items()

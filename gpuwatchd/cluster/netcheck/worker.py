@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from gpuwatchd.model.environment import Environment
-from gpuwatchd.probing.interpreter import process_variables, switch_to
+from gpuwatchd.probing.interpreter import switch_to, worker_variables
 from gpuwatchd.probing.payload import BOOTSTRAP, payload
 from gpuwatchd.process.child import Child
 from gpuwatchd.worker.protocol import message_in
@@ -41,13 +41,8 @@ class Worker:
         self.said: dict[str, Message] = {}
         self._is_gone = False
         wanted = environment.variables | dict(variables)
-        outer = {
-            name: value
-            for name, value in (process_variables(environment) | wanted).items()
-            if value is not None
-        }
         argv = [*environment.argv, "-c", BOOTSTRAP, self._tag]
-        self._child = Child(argv, env=outer, user=switch_to(environment))
+        self._child = Child(argv, env=worker_variables(environment, wanted), user=switch_to(environment))
         self._child.send(payload({**request, "tag": self._tag, "variables": wanted}))
 
     @property

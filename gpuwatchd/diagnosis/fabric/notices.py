@@ -28,7 +28,7 @@ _IOMMU_ADVICE = (
 
 def setup_notices(sample: HostSample, setup: PeerSetup, redirects: Mapping[str, bool]) -> Iterator[Finding]:
     """`redirects` is what root has read of the bridges in this boot."""
-    ports = [port for port in sample.fabric_ports or () if port.carries_jobs]
+    ports = sample.working_ports
     cards = {
         gpu.id: sample.readings.get(gpu.id, Readings())
         for gpu in sample.gpus

@@ -43,12 +43,12 @@ class Classifier:
         # Only site rules are validated here. Tests validate the built-in ones, so a start need not compile
         # them all.
         own = checked_rules(site_rules) if site_rules else ()
-        # A rule on trial does not replace the built-in one of its id.
+        # A record-only rule does not replace the built-in one of its id.
         rules = {(rule.id, rule.record_only): rule for rule in own}
         for _, rule in read_rules(BUILT_IN):
             rules.setdefault((rule.id, False), rule)
         self._rules = tuple(rules.values())
-        self._trial_states = {rule.record_only for rule in self._rules}
+        self._has_record_only = any(rule.record_only for rule in self._rules)
         self._matchers: dict[tuple[TextSource, bool], Matcher] = {}
         self._lock = Lock()
 
@@ -71,9 +71,9 @@ class Classifier:
             return job.diagnosis(scanner.counters)
         return diagnose(scanner.counters, from_probe=source == "probe")
 
-    def trial_matches(self, text: str) -> list[LogFinding]:
+    def record_only_matches(self, text: str) -> list[LogFinding]:
         """What the record-only rules would make of a probe's output."""
-        if True not in self._trial_states:
+        if not self._has_record_only:
             return []
         scanner = Scanner(self._matcher("probe", record_only=True), None, None)
         scanner.read("", [text.encode(errors="replace")])
@@ -83,9 +83,10 @@ class Classifier:
         """Judge one record of the kernel log by itself. A hang is critical until a recovery follows."""
         line = _LINE_BREAK.sub(" ", message[:LINE_BYTES]).encode(errors="replace")
         words = drivers_words(line)
-        # A rule on trial comes last, so that it never hides a message from one that acts.
-        matchers = (self._matcher("kernel", record_only=each) for each in self._trial_states)
-        hits = [hit for matcher in matchers for hit in matcher.hits(words)] if words else []
+        hits = self._matcher("kernel").hits(words) if words else []
+        if words and self._has_record_only:
+            hits = [*hits, *self._matcher("kernel", record_only=True).hits(words)]
+        # A record-only rule comes last, so that it never hides a message from one that acts.
         for hit in sorted(hits, key=lambda hit: (hit.rule.record_only, WEIGHTS.index(hit.rule.weight))):
             counter = start_counter(hit, line, gpu_paths)
             if counter and counter.rule.weight != "aside":

@@ -28,7 +28,7 @@ class KernelFinding(Finding, frozen=True, kw_only=True):
     rule: str
     xid: int | None = None
     pid: int | None = None
-    # Its rule is on trial: it goes into the history, and has no other effect.
+    # Its rule is record-only: it goes into the history, and has no other effect.
     record_only: bool = False
     # A program's own fault, which never changes a GPU's health.
     user_fault: bool = False
