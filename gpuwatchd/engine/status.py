@@ -13,6 +13,7 @@ from gpuwatchd.config.loader import Configuration
 from gpuwatchd.diagnosis.causes import MAY_BE_CRITICAL
 from gpuwatchd.diagnosis.draining import drain_faults
 from gpuwatchd.diagnosis.duplicates import merge_sources
+from gpuwatchd.diagnosis.fabric import ports
 from gpuwatchd.diagnosis.gpu_states import WORKING, just_booted
 from gpuwatchd.diagnosis.health import (
     health_of,
@@ -231,6 +232,8 @@ class HealthReport:
             return True
         if (condition.source, condition.cause) == ("baseline", "unexpected_inventory"):
             return getattr(self.configuration.settings.expect, condition.subject, None) is not None
+        if (condition.cause, condition.subject) == (ports.CAUSE, ports.COUNT):
+            return self.configuration.settings.expect.fabric_ports is not None
         if condition.cause == "kernel_log_unreadable":
             return self.configuration.settings.logs.kernel
         if condition.source == "probe":

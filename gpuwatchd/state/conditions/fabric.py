@@ -29,7 +29,11 @@ def on_sample(step: Step, sampled: Sampled) -> None:
         history = history.without_counts()
     else:
         findings = ports.judge_ports(sample.fabric_ports, history.ports, settings)
-        step.follow_readings("telemetry", findings, lambda each: each.cause == ports.CAUSE)
+        # A command whose settings expect no number of ports has not judged it, and so must not clear it.
+        unjudged = ports.COUNT if settings.expect.fabric_ports is None else None
+        step.follow_readings(
+            "telemetry", findings, lambda each: each.cause == ports.CAUSE and each.subject != unjudged
+        )
     if setup and not is_early:
         found = notices.setup_notices(sample, setup, history.redirects)
         step.follow_readings(

@@ -97,3 +97,15 @@ def test_captured_adapters_are_read_and_raise_nothing(lab):
         ("mlx5_0", 1, "InfiniBand", 3.125e9),
     ]
     assert status["fabric_ports"][3]["errors"]["local_ack_timeout_err"] == 131
+
+
+def test_a_check_that_expects_no_ports_neither_shows_nor_ends_the_warning_about_their_number(lab):
+    lab.add_nvidia()
+    Adapter(lab.root, "mlx5_0")
+    lab.configure("expect", fabric_ports=2)
+    since = finding(lab.check("--no-probes"), "network_fabric")["since"]
+    expected = lab.settings.pop("expect")
+    assert lab.check("--no-probes")["findings"] == []
+    lab.settings["expect"] = expected
+    assert finding(lab.check("--no-probes"), "network_fabric")["since"] == since
+    assert lab.events("cleared") == []
